@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import re
 from functools import cached_property
 from pathlib import Path
@@ -73,10 +74,11 @@ class Process:
     def values(self) -> dict[str, Data]:
         found = {}
         for path in self.folder.glob("values-*"):
-            header, _, raw = path.read_bytes().partition(b"\n")
             try:
+                with path.open("rb") as file:  # mapped, since most reductions never look at the values
+                    header, content = file.readline(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 form = json.loads(header)
-                array = np.frombuffer(raw, form["dtype"]).reshape(form["shape"])
+                array = np.frombuffer(content, form["dtype"], offset=len(header)).reshape(form["shape"])
             except (ValueError, TypeError):
                 continue
             found[path.name.removeprefix("values-")] = Data(array)

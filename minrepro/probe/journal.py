@@ -162,18 +162,18 @@ class Journal:
             self.note("u", serial, None)
         return innermost
 
-    def keep(self, kind: str, name: str, content: bytes) -> None:
+    def keep(self, kind: str, name: str, *content: bytes | bytearray) -> None:
         """Write a side file. Only the most recent of each kind stay, so that a long run takes bounded space."""
         paths = self._kept.setdefault(kind, [])
         paths.append(self.path(f"{kind}-{name}"))
         with open(paths[-1], "wb") as file:
-            file.write(content)
+            file.writelines(content)
         while len(paths) > KEPT_FILES[kind]:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(paths.pop(0))
 
-    def keep_values(self, key: str, dtype: str, shape: Sequence[int], raw: bytes) -> None:
-        self.keep("values", key, json.dumps({"dtype": dtype, "shape": list(shape)}).encode() + b"\n" + raw)
+    def keep_values(self, key: str, dtype: str, shape: Sequence[int], raw: bytes | bytearray) -> None:
+        self.keep("values", key, json.dumps({"dtype": dtype, "shape": list(shape)}).encode() + b"\n", raw)
 
     def write_ending(self, **ending: Any) -> None:
         self.describe_process()

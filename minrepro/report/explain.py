@@ -58,7 +58,7 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, str]) -> tuple[
     culprit = recording.event(recording.culprit)
     if recording.rank is not None:
         notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
-    if culprit is not None:
+    if culprit is not None and (culprit.replayable or culprit.operands):
         # In steps that only repeat, these calls are not counted.
         least = "at least " * (culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused")))
         history = f"had already succeeded {least}{culprit.successes:,} times"

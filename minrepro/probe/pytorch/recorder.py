@@ -25,8 +25,9 @@ _QUERIES = re.compile(
 _READS_SETTINGS = re.compile(r"conv|attention|lstm|gru|rnn|grid_sampl|ctc|\.backward$|\.grad$")
 _ENCLOSING = re.compile(r"\.(backward|grad|multi_head_attention_forward)$")
 _TAKES_LISTS = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)")
+_CHECKS_GRADIENT = re.compile(r"linalg|svd|eig|cholesky|ctc")
 _MEMORY_INTERVAL_S = 1.0
-_next_sequence = torch._C._autograd._get_sequence_nr
+next_sequence = torch._C._autograd._get_sequence_nr
 
 
 class Callee(NamedTuple):
@@ -35,6 +36,22 @@ class Callee(NamedTuple):
     encloses: bool  # the ops inside it are recorded too
     is_backward: bool
     takes_lists: bool = False  # of all the model's weights, as an optimiser's calls do
+    indexes: bool = False
+    has_checked_gradient: bool = False  # its backward op rejects some values, so those must be seen
+
+
+class Record:
+    """A call as the journal has it."""
+
+    __slots__ = ("floats", "output_storages", "outputs", "serial", "storages", "template")
+
+    def __init__(self, serial: int, template: Template, storages: list[int], floats: list[float]) -> None:
+        self.serial = serial
+        self.template = template
+        self.storages = storages
+        self.floats = floats
+        self.outputs: Template | None = None
+        self.output_storages: list[int] = []
 
 
 def _regions() -> tuple[Any, ...]:
@@ -70,7 +87,8 @@ class Recorder:
         self.journal = journal
         self._callees: dict[Any, Callee | None] = {}
         self._memory_read_at = 0.0
-        self._knows_gpu = False
+        self.uses_gpu = False
+        self.steps = 0
         self.repeated_steps = 0  # backward passes since the last call that was new
         self._wanted = journal.options.get("save_before")  # a call that takes its process or device down with it
         journal.environment.update(torch=str(torch.__version__), cuda=torch.version.cuda)
@@ -87,7 +105,13 @@ class Recorder:
             encloses = bool(_ENCLOSING.search(target))
             is_backward = encloses and "attention" not in target
             callee = Callee(
-                target, bool(_READS_SETTINGS.search(target)), encloses, is_backward, bool(_TAKES_LISTS.search(target))
+                target,
+                reads_settings=bool(_READS_SETTINGS.search(target)),
+                encloses=encloses,
+                is_backward=is_backward,
+                takes_lists=bool(_TAKES_LISTS.search(target)),
+                indexes=target.endswith("etitem__"),
+                has_checked_gradient=bool(_CHECKS_GRADIENT.search(target)),
             )
         if len(self._callees) < 20_000:
             self._callees[function] = callee
@@ -95,7 +119,7 @@ class Recorder:
 
     def begin(
         self, function: Any, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any], parent: int, aten: bool
-    ) -> tuple[int, Template]:
+    ) -> Record:
         storages: list[int] = []
         floats: list[float] = []
         keys = [key_of(value, storages, floats) for value in (*args, *kwargs.values())]
@@ -120,28 +144,37 @@ class Recorder:
                 "phase": "backward" if node or callee.is_backward else "forward",
             }
             template = self.journal.add_template(key, description)
-            if not self._knows_gpu and any(operand["device"] == "cuda" for operand in decoder.operands):
+            if not self.uses_gpu and any(operand["device"] == "cuda" for operand in decoder.operands):
                 self._describe_gpu()
         if callee.is_backward:
-            self.repeated_steps += 1
-            if time.monotonic() > self._memory_read_at + _MEMORY_INTERVAL_S:
-                self._note_memory()
+            self.count_step()
         # Below autograd, the node of this op has been made already.
-        sequence = _next_sequence() - aten
+        sequence = next_sequence() - aten
         serial = self.journal.begin(template, storages, floats, parent, sequence, node._sequence_nr() if node else -1)
         if self._wanted and self._wanted == [callee.target, format_line(line)] and not self.device_error():
             self.keep_values(serial, tensors_in([*args, *kwargs.values()]))
-        return serial, template
+        return Record(serial, template, storages, floats)
 
-    def end(self, serial: int, template: Template, result: Any) -> None:
-        storages: list[int] = []
+    def count_step(self) -> None:
+        self.steps += 1
+        self.repeated_steps += 1
+        if time.monotonic() > self._memory_read_at + _MEMORY_INTERVAL_S:
+            self._note_memory()
+
+    def end(self, record: Record, result: Any) -> None:
         keys: list[Any] = []
-        _output_keys(result, (), storages, keys)
+        _output_keys(result, (), record.output_storages, keys)
         key = tuple(keys)
         outputs = self.journal.template(key)
         if outputs is None:
             outputs = self.journal.add_template(key, [{"path": path, **describe_tensor(item)} for path, item in keys])
-        self.journal.end(serial, template, outputs, storages)
+        record.outputs = outputs
+        self.journal.end(record.serial, record.template, outputs, record.output_storages)
+
+    def name_node(self, op: str, sequence: int, parent: int) -> int:
+        """Stands for a backward op that ran unseen. Its forward call says what it was."""
+        description = {"framework": "torch", "target": f"{op}_backward", "replayable": False, "phase": "backward"}
+        return self.journal.begin(Template(description), parent=parent, node=sequence)
 
     def raised(self, serial: int, error: BaseException, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         device_error = self.device_error()
@@ -175,8 +208,8 @@ class Recorder:
             self.journal.note("m", 0, torch.cuda.mem_get_info()[0])
 
     def _describe_gpu(self) -> None:
-        if not self._knows_gpu and torch.cuda.is_initialized():
-            self._knows_gpu = True
+        if not self.uses_gpu and torch.cuda.is_initialized():
+            self.uses_gpu = True
             self.journal.environment.update(gpu=torch.cuda.get_device_name(), gpu_index=torch.cuda.current_device())
             # The version that torch was built for: asking the library itself would load it.
             if hasattr(torch._C, "_cudnn"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import enum
 import itertools
 import numbers
@@ -19,6 +18,7 @@ _AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.memory_fo
 _MAX_SEQUENCE = 4096
 _serials = itertools.count(1)
 _storage_serials: dict[int, tuple[Any, int]] = {}
+_adopted: dict[int, int] = {}
 
 
 class TensorKey(tuple):  # type: ignore[type-arg]
@@ -37,8 +37,15 @@ def _storage_serial(storage: Any) -> int:
     known = _storage_serials.get(address)
     if known is None:
         forget = _storage_serials.pop
-        known = _storage_serials[address] = (weakref.ref(storage, lambda _: forget(address, None)), next(_serials))
+        serial = (_adopted and _adopted.pop(storage.data_ptr(), 0)) or next(_serials)
+        known = _storage_serials[address] = (weakref.ref(storage, lambda _: forget(address, None)), serial)
     return known[1]
+
+
+def adopt_storages(serials: dict[int, int]) -> None:
+    """Numbers for storages that have none yet, by the address of their data."""
+    _adopted.clear()
+    _adopted.update(serials)
 
 
 def local_tensor(tensor: Any) -> Any:
@@ -152,13 +159,14 @@ def tensors_in(value: Any) -> list[Any]:
     return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
 
 
-def raw_values(tensor: Any) -> tuple[str, bytes] | None:
+def raw_values(tensor: Any) -> tuple[str, bytearray] | None:
     """A dtype that numpy knows and the values in it. Does not need numpy, which torch can run without."""
     tensor = local_tensor(tensor)
     if tensor.layout is not _strided or tensor.is_meta or tensor.numel() * tensor.element_size() > MAX_VALUE_BYTES:
         return None
-    copy = tensor.detach().cpu()
-    if copy.is_floating_point() and copy.element_size() < 4:
-        copy = copy.float()
-    copy = copy.resolve_conj().contiguous()
-    return str(copy.dtype).rpartition(".")[2], ctypes.string_at(copy.data_ptr(), copy.numel() * copy.element_size())
+    # Copied straight into the buffer: a script is waiting to exit, and these may be hundreds of megabytes.
+    dtype = torch.float32 if tensor.is_floating_point() and tensor.element_size() < 4 else tensor.dtype
+    raw = bytearray(tensor.numel() * dtype.itemsize)
+    if raw:
+        torch.frombuffer(raw, dtype=dtype).view(tensor.shape).copy_(tensor.detach().cpu())
+    return str(dtype).rpartition(".")[2], raw

@@ -1,0 +1,82 @@
+"""On a GPU, steps that repeat are not recorded. A failure in one must still be found."""
+
+import textwrap
+
+import pytest
+from helpers import minrepro, needs_gpu, python, run_source
+
+# Without a GPU the tracer is told that there is one, so that it skips steps as it would there.
+START = """
+import torch
+import torch.nn.functional as F
+device = {device!r}
+for mode in torch.overrides._get_current_function_mode_stack():
+    mode.tracer.recorder.uses_gpu |= device == "cpu"
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Conv1d(2, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.Sigmoid()).to(device)
+optimizer, data = torch.optim.Adam(net.parameters()), torch.randn(400, 2, 8, device=device)
+for step in range(40):
+    optimizer.zero_grad()
+    y = net(data[4 * step : 4 * step + 4])
+{body}
+    loss.backward()
+    optimizer.step()
+"""
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def training(device, body):
+    return START.format(device=device, body=textwrap.indent(textwrap.dedent(body), "    "))
+
+
+@on_each_device
+def test_a_repeated_call_that_fails_on_its_values(device, tmp_path):
+    body = "loss = y.repeat_interleave(torch.full((4,), 1 - 2 * (step == 30), device=device), 0, output_size=4).sum()"
+    done = run_source(tmp_path, training(device, body))
+    assert done.report["verdict"] == "reproduced"
+    assert "repeat_interleave" in done.code
+    assert done.report["original"]["ops"] > 5  # the calls before it in that step
+
+
+@on_each_device
+def test_a_new_call_keeps_its_link_to_a_skipped_one(device, tmp_path):
+    body = """
+        if step == 30:
+            y.mul_(2)
+        loss = y.sum()
+    """
+    done = run_source(tmp_path, training(device, body))
+    assert done.report["verdict"] == "reproduced"
+    assert "sigmoid" in done.code and "mul_" in done.code
+
+
+@on_each_device
+def test_the_node_at_which_an_unwatched_backward_pass_stopped_is_named(device, tmp_path):
+    body = """
+        z = F.max_pool1d(y, 2)
+        z.register_hook(lambda gradient: torch.ones(3).view(2) if step == 30 else None)
+        loss = z.square().sum()
+    """
+    (tmp_path / "train.py").write_text(training(device, body))
+    minrepro("trace", "train.py", cwd=tmp_path, out="crash.minrepro")
+    show = "from minrepro.model import archive, recording\nr = archive.read('crash.minrepro', recording.Recording)"
+    show += "\nprint(r.event(r.culprit).call.target, r.failure.phase)"
+    target, phase = python("-c", show, cwd=tmp_path).stdout.split()
+    assert (target, phase) == ("max_pool2d_with_indices_backward", "backward")
+
+
+@on_each_device
+def test_skipping_changes_nothing_and_writes_nothing(device, tmp_path):
+    body = """
+        attended = F.scaled_dot_product_attention(y, y, y)
+        loss = attended.square().mean() * (1 + step / 100)
+        print(round(loss.item(), 4))
+        if mode := torch.overrides._get_current_function_mode():
+            written = mode.tracer.journal._ring._written
+            assert step != 39 or written - before < 100, "a repeated step was recorded"
+            before = written
+    """
+    (tmp_path / "train.py").write_text(training(device, body))
+    plain, traced = python("train.py", cwd=tmp_path), minrepro("trace", "train.py", cwd=tmp_path)
+    assert (traced.status, traced.stdout) == (0, plain.stdout), traced.stderr
+    assert "tracer met a problem" not in traced.stderr
