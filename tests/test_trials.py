@@ -62,8 +62,39 @@ def test_a_new_thread_leaves_thread_state_behind(runner):
 def test_a_spare_has_opened_its_device_and_an_exclusive_trial_runs_alone(tmp_path):
     opened = "from jax._src import xla_bridge; import os; print(xla_bridge.backends_are_initialized(), os.getpid())"
     with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
-        runner.prepare("jax", {}, with_spares=True)
+        runner.prepare("jax", {}, stock=1)
         was_open, pid = runner.run(Script("jax", opened), Isolation.FORK, 60).output.split()
         alone = Script("jax", f"{opened}; print(os.path.exists('/proc/{pid}'))", exclusive=True)
         is_open, _, other_lives = runner.run(alone, Isolation.FORK, 60).output.split()
     assert (was_open, is_open, other_lives) == ("True", "False", "False")
+
+
+def test_a_stock_replaces_the_workers_that_die(tmp_path):
+    opened = Script("jax", "from jax._src import xla_bridge; print(xla_bridge.backends_are_initialized())")
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
+        runner.prepare("jax", {}, stock=2)
+        for _ in range(3):
+            assert runner.run(Script("jax", "import os; os.abort()"), Isolation.WARM, 60).summary == "SIGABRT"
+        assert runner.run(opened, Isolation.WARM, 60).output == "True\n"
+        assert 1 <= runner.ready <= 2
+
+
+def test_a_stock_whose_device_does_not_open_gives_way_to_plain_forks(tmp_path):
+    env = {"JAX_PLATFORMS": "absent"}
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
+        runner.prepare("jax", env, stock=2)
+        assert "absent" in runner.run(Script("jax", "import jax; jax.devices()", env), Isolation.WARM, 60).summary
+        assert runner.ready == 2
+
+
+def test_a_cold_run_with_a_head_start_ends_as_one_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "available_memory", lambda: 16 << 30)
+    was_imported = "import sys; print('jax' in sys.modules)"
+    forgets_import = Script("jax", "print(__name__)\njax.devices()")
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
+        runner.expect_cold_runs("jax", 2)
+        scripts = (Script("jax", was_imported, {"JAX_ENABLE_X64": "1"}), Script("jax", was_imported))
+        assert [runner.run(script, Isolation.COLD, 60).output for script in scripts] == ["False\n", "True\n"]
+        early, plain = (runner.run(forgets_import, Isolation.COLD, 60) for _ in range(2))
+    assert (early.status, early.output) == (plain.status, plain.output)
+    assert early.summary.startswith("NameError")

@@ -43,7 +43,7 @@ reduction_options: Callable[[Any], Any] = _group(
     click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Output folder [new, in minrepro-out]."),
     python_option,
     click.option("--budget", default="15m", callback=_duration, metavar="TIME", help="Time for the reduction [15m]."),
-    click.option("--jobs", type=click.IntRange(1), metavar="N", help="Trials at once [the usable CPUs, at most 8]."),
+    click.option("--jobs", type=click.IntRange(1), metavar="N", help="Trials at once [the usable CPUs, at most 12]."),
     click.option(
         "--devices", callback=_devices, metavar="LIST", help="GPUs for trials, such as 0,1 [the one that failed]."
     ),

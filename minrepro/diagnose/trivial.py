@@ -42,7 +42,6 @@ def run_watched(
     changes: Mapping[str, str | None],
     budget: Budget,
     timeout: float,
-    watch: bool = True,
 ) -> Probed:
     """In the user's own environment, with `changes` to it. None removes a variable."""
     env = {
@@ -54,9 +53,7 @@ def run_watched(
         seen.update(dict.fromkeys(cuda_libraries(str(pid))))
 
     with tempfile.NamedTemporaryFile(prefix="minrepro-") as log:
-        outcome = run_cold(
-            argv, folder, Path(log.name), env, timeout, available_memory(), budget, look if watch else None
-        )
+        outcome = run_cold(argv, folder, Path(log.name), env, timeout, available_memory(), budget, look)
     return Probed(outcome, tuple(seen))
 
 

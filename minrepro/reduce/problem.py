@@ -39,6 +39,7 @@ class Problem:
         self.rules = rules or Rules()
         self.history = [program]  # every Program that was accepted, to go back to
         self.coming_passes: Sequence[Pass] = ()  # the one that runs, and those after it
+        self.boundaries: frozenset[tuple[str, int]] = frozenset()  # dials, at sizes below which nothing failed
         self._oracle = oracle
         self._verdicts = Verdicts(oracle, policy or Policy(), budget or Budget())
         self._on_improve = on_improve

@@ -17,6 +17,7 @@ from minrepro.reduce.problem import Problem
 _CAPS = (0, 2, 3, 4, 8, 16, 64)
 _STEPS = (1, 2, 4, 8, 16, 64)
 _MAX_PAIRED = 5
+_ALWAYS_SEARCHED = 16
 _BISECTED_AHEAD = 15  # four levels
 
 
@@ -61,6 +62,13 @@ class Search:
 
     def lower(self, name: str) -> None:
         floor, size = self._dials.floor(name), self.sizes[name]
+        # A boundary seldom moves when something else has changed, and two trials show whether it did.
+        is_known = size > _ALWAYS_SEARCHED and (name, size) in self._problem.boundaries
+        if not is_known or self._first({name: value} for value in (size // 2, size - 1)):
+            self._search(name, floor, self.sizes[name])
+            self._problem.boundaries |= {(name, self.sizes[name])}
+
+    def _search(self, name: str, floor: int, size: int) -> None:
         rungs = sorted({floor, *(value for value in (3, *(1 << n for n in range(size.bit_length()))) if value > floor)})
         self._first({name: value} for value in rungs if value < size)
         size = self.sizes[name]

@@ -15,7 +15,7 @@ from minrepro.model.program import Program
 from minrepro.reduce.interfaces import Oracle
 
 _MAX_THREADS = 64
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.02, 1.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_WIDE_PAUSE_S = 0.02, 1.0, 0.1
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,8 @@ class Verdicts:
             self._budget.check()
             while not verdict.done() and self._has_room() and (candidate := next(upcoming, None)):
                 self._start(candidate)
-            pause = min(max(2 * pause, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+            longest = _LONGEST_WIDE_PAUSE_S if self._oracle.width > 2 else _LONGEST_PAUSE_S
+            pause = min(max(2 * pause, _FIRST_PAUSE_S), longest)
         return verdict.result()
 
     def confirms(self, program: Program) -> bool:

@@ -36,8 +36,8 @@ class _Node:
         self._scratch = tempfile.TemporaryDirectory(prefix="minrepro-")
         self._runner = LocalRunner(python or sys.executable, Path(self._scratch.name), Budget(), jobs)
 
-    def prepare(self, framework: str, env: Mapping[str, str], with_spares: bool) -> None:
-        self._runner.prepare(framework, env, with_spares)
+    def prepare(self, framework: str, env: Mapping[str, str], stock: int) -> None:
+        self._runner.prepare(framework, env, stock)
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
         return self._runner.run(script, isolation, timeout)
@@ -49,15 +49,15 @@ class _Node:
 
 class _Actor:
     def __init__(self, ray: Any, resources: dict[str, Any], python: str | None, jobs: int, budget: Budget) -> None:
-        self.jobs = jobs
+        self.jobs = self.ready = jobs
         self._ray = ray
         self._budget = budget
         self._is_up = False
         options = {"max_restarts": -1, "max_concurrency": jobs + 1, "scheduling_strategy": "SPREAD", **resources}
         self._handle = ray.remote(**options)(_Node).remote(python, jobs)
 
-    def prepare(self, framework: str, env: Mapping[str, str], with_spares: bool = False) -> None:
-        self._handle.prepare.remote(framework, env, with_spares)
+    def prepare(self, framework: str, env: Mapping[str, str], stock: int = 0) -> None:
+        self._handle.prepare.remote(framework, env, stock)
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
         if not self._is_up:

@@ -39,6 +39,7 @@ class Worker:
         self._buffer = b""
         self._pid: int | None = None
         self.usable = True
+        self.trials = 0
 
     def _has_message(self, timeout: float) -> bool:
         if b"\n" not in self._buffer and select.select([self._channel], [], [], timeout)[0]:
@@ -55,6 +56,12 @@ class Worker:
         line, _, self._buffer = self._buffer.partition(b"\n")
         return dict(json.loads(line))
 
+    def has_started(self) -> bool:
+        """Raises ParentGone if it never will."""
+        while self._pid is None and self._has_message(0):
+            self._pid = self._message().get("pid")
+        return self._pid is not None
+
     def _await_start(self, budget: Budget) -> int:
         deadline = time.monotonic() + IMPORT_TIMEOUT_S
         while self._pid is None:
@@ -67,6 +74,7 @@ class Worker:
 
     def run(self, request: Request, timeout: float, memory: int, budget: Budget) -> Outcome:
         self.usable = False
+        self.trials += 1
         pid = self._await_start(budget)
         started = time.monotonic()
         try:

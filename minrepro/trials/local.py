@@ -12,14 +12,14 @@ from pathlib import Path
 from minrepro.model.budget import Budget
 from minrepro.model.script import Script
 from minrepro.probe import layout
-from minrepro.trials.cold import run_cold
+from minrepro.trials.cold import HeadStart, run_cold
 from minrepro.trials.forks import ParentGone, Request
 from minrepro.trials.limits import IMPORT_TIMEOUT_S, available_memory, usable_cpus
 from minrepro.trials.outcome import Isolation, Outcome
 from minrepro.trials.pool import WorkerPool
 
-_MAX_JOBS = 8
-_MAX_SPARES = 3  # the driver opens one context at a time, so more would only hold up the trials
+_MAX_JOBS = 12
+_BYTES_PER_JOB = 1 << 30
 # Preallocation would leave no room for a second trial, and a compilation cache would hide what the compiler says.
 SHARING = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -29,7 +29,7 @@ SHARING = {
 
 
 def default_jobs() -> int:
-    return min(usable_cpus(), _MAX_JOBS)
+    return min(usable_cpus(), max(available_memory() // _BYTES_PER_JOB, 2), _MAX_JOBS)
 
 
 def trial_environment() -> dict[str, str]:
@@ -49,6 +49,7 @@ class LocalRunner:
         self._env = trial_environment() | ({} if device is None else {"CUDA_VISIBLE_DEVICES": device})
         self._pool = WorkerPool(python, self._env, scratch)
         self._exclusive = threading.Lock()
+        self._head_starts: list[HeadStart] = []
         self.set_jobs(jobs or default_jobs())
 
     def set_jobs(self, jobs: int) -> None:
@@ -59,11 +60,26 @@ class LocalRunner:
         self._places = 3 if jobs == 2 else jobs
         self._slots = threading.Semaphore(self._places)
 
-    def prepare(self, framework: str, env: Mapping[str, str], with_spares: bool = False) -> None:
+    @property
+    def ready(self) -> int:
+        ready = self._pool.ready()
+        return self.jobs if ready is None else min(ready, self.jobs)
+
+    def prepare(self, framework: str, env: Mapping[str, str], stock: int = 0) -> None:
         self._pool.parent(framework, env)
-        for _ in range(min(self.jobs - 1, _MAX_SPARES) if with_spares else 0):
-            with contextlib.suppress(ParentGone):
-                self._pool.add_spare(framework, env)
+        if stock and self.jobs > 1:
+            self._pool.keep_in_stock(framework, env, min(stock, self.jobs))
+
+    def expect_cold_runs(self, framework: str, count: int) -> None:
+        """Their interpreters start now. Call it from a thread that outlives them."""
+        if self.jobs > 1 and available_memory() > 2 * count * _BYTES_PER_JOB:
+            missing = count - len(self._head_starts)
+            self._head_starts += [HeadStart(self.python, framework, self._scratch, self._env) for _ in range(missing)]
+
+    def _head_start(self, script: Script) -> HeadStart | None:
+        with contextlib.suppress(IndexError):
+            return self._head_starts.pop(0) if self._head_starts[0].suits(script) else None
+        return None
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
         with self._turn(script.exclusive), tempfile.TemporaryDirectory(dir=self._scratch) as name:
@@ -73,6 +89,8 @@ class LocalRunner:
             # With one job, the device may allow one context only.
             if script.exclusive or (self.jobs == 1 and isolation >= Isolation.FORK):
                 self._pool.empty()
+            if isolation is Isolation.COLD and (started := self._head_start(script)):
+                return started.run(script, timeout, self._memory, self._budget)
             script.write_files(folder)
             if isolation is not Isolation.COLD:
                 with contextlib.suppress(ParentGone):  # a cold run shows what is wrong with the import
@@ -90,15 +108,14 @@ class LocalRunner:
             yield
 
     def _run_in_worker(self, script: Script, isolation: Isolation, folder: Path, log: Path, timeout: float) -> Outcome:
-        worker = self._pool.take(script, may_be_used=isolation < Isolation.FORK)
+        worker = self._pool.take(script, isolation < Isolation.FORK, self._budget)
         try:
             request = Request(script.source, folder, log, in_thread=isolation is Isolation.THREAD)
             return worker.run(request, timeout, self._memory, self._budget)
         finally:
-            if worker.usable and not script.exclusive:
-                self._pool.give_back(script, worker, keep=self.jobs)
-            else:
-                worker.close(wait=script.exclusive)
+            self._pool.give_back(script, worker, keep=self.jobs)
 
     def close(self) -> None:
         self._pool.close()
+        while self._head_starts:
+            self._head_starts.pop().close()

@@ -63,8 +63,12 @@ class Outcome:
 class Runner(Protocol):
     jobs: int  # how many trials may run at once
 
-    def prepare(self, framework: str, env: Mapping[str, str], with_spares: bool = False) -> None:
-        """A hint that such scripts will come. Spares are workers that open the GPU ahead of need."""
+    @property
+    def ready(self) -> int:
+        """How many of those would not have to wait for a worker of the stock."""
+
+    def prepare(self, framework: str, env: Mapping[str, str], stock: int = 0) -> None:
+        """A hint that such scripts will come. A stock is of workers that open the GPU ahead of need."""
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
         """Safe to call from several threads. `timeout` does not count the time to import the framework."""

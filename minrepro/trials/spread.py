@@ -34,9 +34,13 @@ class SpreadRunner:
                 if turn < runner.jobs:
                     self._free.put(runner)
 
-    def prepare(self, framework: str, env: Mapping[str, str], with_spares: bool = False) -> None:
+    @property
+    def ready(self) -> int:
+        return sum(runner.ready for runner in self._runners)
+
+    def prepare(self, framework: str, env: Mapping[str, str], stock: int = 0) -> None:
         for runner in self._runners:
-            runner.prepare(framework, env, with_spares)
+            runner.prepare(framework, env, stock)
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
         deadline = time.monotonic() + _PATIENCE_S

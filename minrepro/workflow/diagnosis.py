@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minrepro.diagnose.cause import Opinions, find_cause
 from minrepro.diagnose.needs import find_needs
-from minrepro.diagnose.trivial import run_watched
 from minrepro.diagnose.workarounds import find_workarounds
 from minrepro.frameworks.switches import switches
-from minrepro.model.budget import Budget
 from minrepro.model.messages import is_from_cudnn
 from minrepro.model.program import Program
 from minrepro.model.report import Note
 from minrepro.report import explain
 from minrepro.trials.limits import read_output
-from minrepro.trials.local import SHARING
 from minrepro.trials.outcome import Isolation
 from minrepro.workflow.oracle import Lab, TrialOracle
 from minrepro.workflow.overrun import OverrunOracle
+
+_LOGGED_RUN_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -32,18 +31,17 @@ class Diagnosis:
     files: dict[str, str]
 
 
-def _cudnn_logs(lab: Lab, program: Program, python: str, budget: Budget) -> dict[str, str]:
+def _cudnn_logs(lab: Lab, program: Program) -> dict[str, str]:
+    """cuDNN reads these variables at its first use in a process."""
     if not program.on_gpu or program.free_bytes is not None or not is_from_cudnn(lab.failure.message):
         return {}
     script = lab.framework.render(program)
-    with tempfile.TemporaryDirectory(prefix="minrepro-") as name:
-        folder = Path(name)
-        script.write_files(folder)
-        (folder / "repro.py").write_text(script.source, encoding="utf-8")
-        api = {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGINFO_DBG": "1", "CUDNN_LOGDEST_DBG": "cudnn_api.log"}
-        frontend = {"CUDNN_FRONTEND_LOG_INFO": "1", "CUDNN_FRONTEND_LOG_FILE": "cudnn_frontend.log"}
-        run_watched([python, "repro.py"], folder, {**SHARING, **api, **frontend}, budget, lab.timeout + 60, watch=False)
-        return {path.name: read_output(path) for path in folder.glob("cudnn_*.log") if path.stat().st_size}
+    with tempfile.TemporaryDirectory(prefix="minrepro-") as folder:
+        api = {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGINFO_DBG": "1", "CUDNN_LOGDEST_DBG": f"{folder}/cudnn_api.log"}
+        frontend = {"CUDNN_FRONTEND_LOG_INFO": "1", "CUDNN_FRONTEND_LOG_FILE": f"{folder}/cudnn_frontend.log"}
+        source = f"import os\nos.environ.update({api | frontend!r})\n{script.source}"
+        lab.run(replace(script, source=source), Isolation.COLD, _LOGGED_RUN_S)
+        return {path.name: read_output(path) for path in Path(folder).glob("cudnn_*.log") if path.stat().st_size}
 
 
 def _attachments(lab: Lab, program: Program) -> dict[str, str]:
@@ -52,12 +50,12 @@ def _attachments(lab: Lab, program: Program) -> dict[str, str]:
     return {name: outcome.output for name, outcome in outcomes.items() if outcome.passed}
 
 
-def diagnose(oracle: TrialOracle, program: Program, first: Program, python: str, budget: Budget) -> Diagnosis:
+def diagnose(oracle: TrialOracle, program: Program, first: Program) -> Diagnosis:
     """`first` is the failing op at its original size."""
     lab, trial = oracle.lab, oracle.verdict
     failure, framework = lab.failure, lab.framework
     with ThreadPoolExecutor(5) as pool:
-        logs = pool.submit(_cudnn_logs, lab, program, python, budget)
+        logs = pool.submit(_cudnn_logs, lab, program)
         attachments = pool.submit(_attachments, lab, program)
         shapes, cpu = pool.submit(lab.passes_shape_only, program), pool.submit(lab.passes_on_cpu, program)
         needs = pool.submit(find_needs, program, framework, trial)

@@ -19,6 +19,7 @@ from minrepro.model.report import Note, Verified
 from minrepro.model.script import Script
 from minrepro.trials.local import default_jobs
 from minrepro.trials.signature import shown_failure
+from minrepro.workflow.oracle import verified_by
 
 _RUNS = 3
 
@@ -34,7 +35,7 @@ class Fault:
 def wants_gpu(recording: Recording) -> bool:
     """A job may fail on its way to the GPU, before it has used one."""
     message = recording.failure.message.lower()
-    return "gpu" in recording.environment or "cuda" in message or "nvidia" in message
+    return "gpu" in recording.environment or any(word in message for word in ("cuda", "cudnn", "cublas", "nvidia"))
 
 
 def _runs_at_once(frameworks: Sequence[str], gpus: list[Gpu]) -> int:
@@ -73,7 +74,7 @@ def find_fault(recording: Recording, python: str, gpus: list[Gpu], budget: Budge
         return None
     with ThreadPoolExecutor(_runs_at_once(frameworks, gpus)) as pool:
         repeats = [first, *pool.map(lambda _: run_trivial(python, script, {}, budget), range(_RUNS - 1))]
-    verified = Verified(_RUNS, sum(map(shows, repeats)), first.outcome.summary, first.outcome.output[-6000:])
+    verified = verified_by(_RUNS, [probed.outcome for probed in repeats if shows(probed)], first.outcome.summary)
     loaded = tuple(dict.fromkeys((*recording.libraries, *first.libraries)))
     findings, fixes = _explain(python, script, frameworks, gpus, Probed(first.outcome, loaded), budget)
     headline = Note("A trivial convolution fails the same way: the fault is the machine's.", "cause")

@@ -125,7 +125,7 @@ class _Rebuild:
         session.folder.write_script(self._script)
         session.budget.start()
         try:
-            failure = self._failure_here(attempts, session.runner_for(interpreter.path, gpus[0], gpus[0].name))
+            failure = self._failure_here(attempts, session.runner_for(interpreter.path, gpus, gpus[0], gpus[0].name))
         except Stopped:
             return _write(session, report, self._script, Note("Stopped before a script that fails was found."))
         if failure is None:

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
@@ -25,13 +25,20 @@ from minrepro.trials.signature import shown_failure
 from minrepro.workflow.progress import Progress
 
 _MAX_CPU_ELEMENTS = 1 << 25
-_CHEAP_TRIAL_S = 0.15  # below this, a second worker costs more to start than it saves
+_CHEAP_TRIAL_S = 0.1  # below this on average, a second worker costs more to start than it saves
+_FEWEST_TIMED = 8  # so that one trial which loads a library does not decide
+_PATIENCE_S = 0.6
+_MAX_SHOWN_OUTPUT = 6000
 _FULL_RUN_S = 60.0  # an op that passes does all its work, where the one that failed may have done none
 _IMPORT_ALLOWANCE_S = 120.0
 _LEAST_IMPORT_ALLOWANCE_S = 20.0
 _MAX_COLD_CONFIRMATIONS = 10
 _MAX_REMEMBERED_OUTPUT = 20_000
 _IN_BALLAST = re.compile(r"^ +ballast = ", re.MULTILINE)  # as a traceback quotes it
+
+
+def verified_by(runs: int, failing: Sequence[Outcome], error: str | None) -> Verified:
+    return Verified(runs, len(failing), error, failing[0].output[-_MAX_SHOWN_OUTPUT:] if failing else "")
 
 
 class Lab:
@@ -100,9 +107,7 @@ class Lab:
         outcomes = self.repeat(self.framework.render(program), isolation, runs)
         failing = [outcome for outcome in outcomes if self.shows(program, outcome)]
         shown = shown_failure(self.failure, failing[0]) if failing else None
-        return Verified(
-            runs, len(failing), shown.title if shown else None, failing[0].output[-6000:] if failing else ""
-        )
+        return verified_by(runs, failing, shown.title if shown else None)
 
     def observe(self, program: Program, isolation: Isolation) -> tuple[Program, int, Outcome]:
         """The program with its result shapes as they are now, and how many of its calls returned."""
@@ -140,30 +145,40 @@ class Lab:
     def is_valid(self, program: Program) -> bool:
         return bool(self.passes_shape_only(program) or self.passes_on_cpu(program))
 
+    def start_validating(self, program: Program) -> Callable[[], bool]:
+        """Returns what waits for the answer."""
+        pool = ThreadPoolExecutor(1)
+        answer = pool.submit(self.is_valid, program)
+        pool.shutdown(wait=False)
+        return answer.result
+
 
 @dataclass(frozen=True)
 class TrialOracle:
     lab: Lab
     isolation: Isolation
     op: str | None = None  # a candidate without this family fails for some other reason
-    must_be_valid: bool = False
+    must_be_valid: Callable[[], bool] = bool  # whether the original was, which is found out beside the first trials
     fork_runs: int = 0  # forks that a candidate must fail too, where a warm worker may be spoilt
     cold_runs: int = 0  # cold runs that a candidate must fail too, where forks have proved misleading
     must_be_well_formed: bool = False
     is_exclusive: bool = False
 
     _confirmations: Iterator[int] = field(default_factory=itertools.count, init=False)
+    _rejection_seconds: list[float] = field(default_factory=list, init=False)
 
     @property
     def width(self) -> int:
-        jobs = self.lab.runner.jobs
+        jobs = self.lab.runner.ready
         # One place stays free for the trial that matters next. A ballast takes the whole device anyway.
         return 1 if self.is_exclusive else jobs - (jobs > 2)
 
     @property
     def patience(self) -> float:
+        # Only a rejection makes the trials beside it useful.
+        usual = sum(self._rejection_seconds) / max(len(self._rejection_seconds), _FEWEST_TIMED)
         is_slow = self.isolation is not Isolation.WARM or self.lab.framework.compiles_each_trial
-        return 0 if is_slow else _CHEAP_TRIAL_S
+        return 0 if is_slow or usual > _CHEAP_TRIAL_S else _PATIENCE_S
 
     def fingerprint(self, program: Program) -> Hashable:
         return self.lab.framework.render(program).digest
@@ -173,7 +188,12 @@ class TrialOracle:
         return has_op and (not self.must_be_well_formed or self.lab.framework.is_well_formed(program))
 
     def fails(self, program: Program) -> bool:
-        return self.is_candidate(program) and self.lab.shows(program, self.lab.try_program(program, self.isolation))
+        if not self.is_candidate(program):
+            return False
+        outcome = self.lab.try_program(program, self.isolation)
+        if not (shows := self.lab.shows(program, outcome)):
+            self._rejection_seconds.append(outcome.seconds)
+        return shows
 
     def verdict(self, program: Program) -> Verdict:
         """For the diagnosis, which also wants to know how a program that does not fail ends."""
@@ -182,7 +202,7 @@ class TrialOracle:
         return Verdict(same, outcome.passed and not same, outcome.summary, is_known=not outcome.cut_off)
 
     def confirms(self, program: Program) -> bool:
-        if self.must_be_valid and not self.lab.is_valid(program):
+        if self.must_be_valid() and not self.lab.is_valid(program):
             return False
         if not all(
             self.lab.shows(program, self.lab.try_program(program, Isolation.FORK)) for _ in range(self.fork_runs)

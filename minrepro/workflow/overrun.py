@@ -20,7 +20,7 @@ from minrepro.reduce.axes import all_dials
 from minrepro.reduce.interfaces import Rules
 from minrepro.reduce.order import count_elements
 from minrepro.trials.outcome import Isolation, Outcome
-from minrepro.workflow.oracle import Lab, TrialOracle
+from minrepro.workflow.oracle import Lab, TrialOracle, verified_by
 
 _SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGABRT")
 _FIRST_LOOK_RUNS = 12
@@ -77,11 +77,9 @@ def grown(program: Program, rules: Rules, limit: int) -> Iterator[Program]:
 
 def _counted(outcomes: Sequence[Outcome]) -> Verified:
     crashed = [outcome for outcome in outcomes if crashes(outcome)]
-    if not crashed:
-        return Verified(len(outcomes))
-    commonest = Counter(outcome.summary for outcome in crashed).most_common(1)[0][0]
-    example = next(outcome for outcome in crashed if outcome.summary == commonest)
-    return Verified(len(outcomes), len(crashed), commonest, example.output[-6000:])
+    counts = Counter(outcome.summary for outcome in crashed)
+    crashed.sort(key=lambda outcome: -counts[outcome.summary])
+    return verified_by(len(outcomes), crashed, crashed[0].summary if crashed else None)
 
 
 def steadiest(lab: Lab, programs: Iterable[Program], batches: Sequence[int]) -> tuple[Program, Verified]:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from minrepro.diagnose.gpus import all_gpus
+from minrepro.diagnose.gpus import all_gpus, visible
 from minrepro.diagnose.machine import hardware_faults
 from minrepro.diagnose.system import system_facts
 from minrepro.diagnose.trivial import trivial_script
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import Attempt, family_of, likeliest_culprit
+from minrepro.frameworks.replay import was_short_of_memory
 from minrepro.model.errors import Stopped
 from minrepro.model.messages import headline, is_sticky
 from minrepro.model.program import Program
@@ -34,6 +35,8 @@ from minrepro.workflow.session import Result, Session
 from minrepro.workflow.settle import Settler
 
 _SAVE_INTERVAL_S = 1.0
+_STOCK_TO_COMPILE = 8
+_STOCK_TO_USE_UP = 4
 
 
 class Reduction:
@@ -42,12 +45,13 @@ class Reduction:
         self._recording = recording
         self._python = python
         self._framework = framework_named(recording.framework)
-        self._gpu = environment.failing_gpu(recording, all_gpus()) if environment.wants_gpu(recording) else None
+        gpus = all_gpus() if environment.wants_gpu(recording) or session.options.devices else []
+        self._gpu = environment.failing_gpu(recording, gpus) if environment.wants_gpu(recording) else None
         recorded = recording.environment.get("recorded")
         model = (recorded if isinstance(recorded, dict) else recording.environment).get("gpu")
         self._lab = Lab(
             self._framework,
-            session.runner_for(python, self._gpu, model and str(model)),
+            session.runner_for(python, visible(gpus), self._gpu, model and str(model)),
             recording.failure,
             session.progress,
         )
@@ -130,7 +134,7 @@ class Reduction:
         def diagnosis(program: Program, oracle: TrialOracle) -> Future[Diagnosis]:
             """Started as soon as there is a result, so that it runs beside the cold verification."""
             if (digest := self._framework.render(program).digest) not in started:
-                arguments = (oracle, program, found.program, self._python, session.budget)
+                arguments = (oracle, program, found.program)
                 started[digest] = self._background.submit(diagnose, *arguments)
             return started[digest]
 
@@ -173,19 +177,19 @@ class Reduction:
             explain.stopped_early(self._report.stopped, self._best is not None, is_verified, self._session.folder.path)
         )
 
-    def _needs_spares(self, program: Program) -> bool:
-        """Opening a GPU takes about a second, which matters where many workers are used up or used at once."""
-        failure = self._recording.failure
-        # A line to match may be printed as the device opens.
-        if not program.on_gpu or failure.kind == "match" or program.free_bytes is not None:
-            return False
-        uses_up_workers = failure.kind == "signal" or is_sticky(failure.message)
-        return uses_up_workers or self._framework.compiles_each_trial
+    def _prepare_workers(self, env: Mapping[str, str], shares_gpu: bool) -> None:
+        """Opening a GPU takes up to a second, which matters where many workers are used up or used at once."""
+        failure, stock = self._recording.failure, 0
+        if shares_gpu and failure.kind != "match":  # a line to match may be printed as the device opens
+            uses_up_workers = failure.kind == "signal" or is_sticky(failure.message)
+            stock = _STOCK_TO_COMPILE if self._framework.compiles_each_trial else _STOCK_TO_USE_UP * uses_up_workers
+        self._lab.runner.prepare(self._recording.framework, env, stock)
 
     def _reduce(self, attempts: Iterable[Attempt]) -> None:
         recording = self._recording
         if self._card_is_faulty():
             return
+        self._prepare_workers(recording.env, self._gpu is not None and not was_short_of_memory(recording))
         self._session.progress.phase("looking for a program that fails")
         with ThreadPoolExecutor(1) as pool:
             trivial = pool.submit(self._trivial_passes)
@@ -198,7 +202,7 @@ class Reduction:
         if found is None:
             self._note(*explain.nothing_reproduced(recording, climbed.tried))
             return
-        self._lab.runner.prepare(recording.framework, found.program.env, self._needs_spares(found.program))
+        self._prepare_workers(found.program.env, found.program.on_gpu and found.program.free_bytes is None)
         self._blame(found, found.program)
         self._settle(found, climbed.is_flaky)
 

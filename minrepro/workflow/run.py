@@ -13,6 +13,7 @@ from minrepro.capture.command import Command, find_python
 from minrepro.capture.launch import Run, attach_variables, launch
 from minrepro.capture.notebook import as_script
 from minrepro.capture.process import Process
+from minrepro.frameworks import framework_named
 from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
 from minrepro.model.messages import is_sticky
@@ -25,6 +26,7 @@ from minrepro.workflow.options import Options
 from minrepro.workflow.progress import Progress
 from minrepro.workflow.reduction import Reduction
 from minrepro.workflow.session import Result, Session, open_session
+from minrepro.workflow.settle import COLD_RUNS
 
 _ATTACH_TIMEOUT_S = 10.0
 
@@ -41,6 +43,14 @@ def _not_attached(journal: Path) -> str:
     )
 
 
+def _expect_cold_runs(session: Session, process: Process) -> None:
+    """Those that verify the result, and on a GPU one more for cuDNN's logs."""
+    description, options = process.description, session.options
+    if description["frameworks"] and not (options.source or options.ray or options.devices):
+        count = COLD_RUNS + ("gpu" in description["environment"])
+        session.runner(_python_of(process, options)).expect_cold_runs(description["frameworks"][-1], count)
+
+
 class _Watch:
     """Looks at the journal while the command runs."""
 
@@ -48,19 +58,29 @@ class _Watch:
         self._session = session
         self._journal = journal
         self._warn_at = time.monotonic() + _ATTACH_TIMEOUT_S
-        self._has_framework = False
+        self._first: Path | None = None  # the folder of the first process that imported a framework
+        self._has_ended = False
 
     def __call__(self) -> None:
         if time.monotonic() > self._warn_at:
             self._warn_at = math.inf
             if not (self._journal / layout.ATTACHED).exists():
                 self._session.progress.notice(_not_attached(self._journal))
-        for process in [] if self._has_framework or self._session.options.ray else Process.all_in(self._journal):
-            # The fork parent imports while the script runs. It takes no device memory.
-            if (frameworks := process.description["frameworks"]) and not self._has_framework:
+        if self._first is None and not self._session.options.ray:
+            self._prepare()
+        elif self._first is not None and not self._has_ended and (process := Process(self._first)).ending:
+            self._has_ended = True  # an interpreter takes most of a second to exit
+            _expect_cold_runs(self._session, process)
+
+    def _prepare(self) -> None:
+        """The fork parent imports while the script runs. It takes no device memory."""
+        for process in Process.all_in(self._journal):
+            if frameworks := process.description["frameworks"]:
                 runner = self._session.runner(_python_of(process, self._session.options))
                 runner.prepare(frameworks[0], process.description["env"])
-                self._has_framework = True
+                framework_named(frameworks[0])
+                self._first = process.folder
+                return
 
 
 def _reject_bad_input(blame: Blame, command: Command) -> None:
@@ -120,6 +140,9 @@ class _Job:
 
     def _reduce(self, blame: Blame, recording: Recording) -> Result:
         self._session.folder.save_recording(recording)
+        # A bare crash may depend on the heap, so its interpreters must start just as the recipient's will.
+        if blame.process is not None and blame.failure.message:
+            _expect_cold_runs(self._session, blame.process)
         return Reduction(self._session, recording, self._python(blame)).run()
 
     def _reduce_source(self, blame: Blame, recording: Recording | None) -> Result:

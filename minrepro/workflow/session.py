@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from minrepro.diagnose.gpus import Gpu, all_gpus, visible
+from minrepro.diagnose.gpus import Gpu
 from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
 from minrepro.model.redaction import Redactor
@@ -72,15 +72,14 @@ class Session:
             self._runners[key].set_jobs(jobs)
         return self._runners[key]
 
-    def runner_for(self, python: str, gpu: Gpu | None, model: str | None) -> Runner:
-        """Where the user wants trials to run. By default that is here, on the GPU that failed."""
+    def runner_for(self, python: str, gpus: list[Gpu], gpu: Gpu | None, model: str | None) -> Runner:
+        """Where the user wants trials to run. By default that is here, on the `gpu` that failed."""
         options = self.options
         if options.ray is not None:
             from minrepro.trials.cluster import connect  # Ray is an extra
 
             self._cluster = connect(options.ray, options.python, model, options.jobs, self.budget)
             return self._cluster
-        gpus = visible(all_gpus()) if gpu or options.devices else []
         if any(number >= len(gpus) for number in options.devices):
             raise UsageError(f"--devices: {len(gpus)} GPUs are visible here, numbered from 0.")
         chosen = [gpus[number] for number in options.devices] or ([gpu] if gpu else [])

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from minrepro.frameworks.base import Attempt
@@ -58,7 +58,7 @@ def _first_oracle(lab: Lab, attempt: Attempt) -> TrialOracle:
         lab,
         isolation,
         attempt.op,
-        lab.is_valid(program),
+        lab.start_validating(program),
         fork_runs,
         must_be_well_formed=lab.framework.is_well_formed(program),
         is_exclusive=program.free_bytes is not None,
@@ -99,19 +99,16 @@ class Settler:
         self._lab.progress.phase("verifying")
         return self._lab.count_failures(program, Isolation.COLD, runs)
 
-    def _first_reliable(self, programs: Iterable[Program]) -> tuple[Program, Verified] | None:
-        for program in programs:
+    def _last_reliable(self, history: list[Program]) -> tuple[Program, Verified] | None:
+        """A reliable script is worth more than a smaller one. Reliability is not monotonic, so this samples."""
+        step = len(history) // _SAMPLED_PROGRAMS + 1
+        for program in (*history[:0:-step], *history[:1]):
             # In growing batches, since most of those that are unreliable show it at once.
             batches = (self._verify(program, runs) for runs in _RELIABILITY_BATCHES)
             clean = list(itertools.takewhile(lambda verified: verified.rate == 1, batches))
             if len(clean) == len(_RELIABILITY_BATCHES):
                 return program, replace(clean[0], runs=sum(_RELIABILITY_BATCHES), failed=sum(_RELIABILITY_BATCHES))
         return None
-
-    def _last_reliable(self, history: list[Program]) -> tuple[Program, Verified] | None:
-        """A reliable script is worth more than a smaller one. Reliability is not monotonic, so this samples."""
-        step = len(history) // _SAMPLED_PROGRAMS + 1
-        return self._first_reliable([*history[:0:-step], *history[:1]])
 
     def settle(self, attempt: Attempt, is_flaky: bool) -> Settled:
         if start := as_overrun(self._lab, attempt.program):
@@ -138,7 +135,7 @@ class Settler:
     def _settle_overrun(self, program: Program, op: str | None) -> Settled:
         """The reduced Program always crashes. It is then grown until it also keeps to one signal."""
         lab = self._lab
-        oracle = OverrunOracle(lab, Isolation.FORK, op, lab.is_valid(program), original_sizes=sizes_in(program))
+        oracle = OverrunOracle(lab, Isolation.FORK, op, lab.start_validating(program), original_sizes=sizes_in(program))
         best = self._reduce(program, oracle, Policy())[-1]
         lab.progress.phase("verifying")
         larger = grown(best, lab.framework, count_elements(program, lab.framework))
