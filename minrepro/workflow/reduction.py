@@ -17,7 +17,7 @@ from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import Attempt, family_of, likeliest_culprit
 from minrepro.frameworks.replay import was_short_of_memory
 from minrepro.model.errors import Stopped
-from minrepro.model.messages import headline, is_sticky
+from minrepro.model.messages import headline
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Report, Size, Verified
@@ -33,10 +33,9 @@ from minrepro.workflow.overrun import OverrunOracle
 from minrepro.workflow.search import climb
 from minrepro.workflow.session import Result, Session
 from minrepro.workflow.settle import Settler
+from minrepro.workflow.warm_up import stock_for
 
 _SAVE_INTERVAL_S = 1.0
-_STOCK_TO_COMPILE = 8
-_STOCK_TO_USE_UP = 4
 
 
 class Reduction:
@@ -59,6 +58,7 @@ class Reduction:
         self._lab.calibrate_imports(0 if recorded else recording.seconds)
         self._background = ThreadPoolExecutor(4)
         self._found: Attempt | None = None
+        self._stock = 0
         self._saved_at = 0.0
         self._best: Program | None = None
         self._script: Script | None = None
@@ -134,6 +134,8 @@ class Reduction:
         def diagnosis(program: Program, oracle: TrialOracle) -> Future[Diagnosis]:
             """Started as soon as there is a result, so that it runs beside the cold verification."""
             if (digest := self._framework.render(program).digest) not in started:
+                # Workers that open from now on hold up the cold runs, so none does unless a trial waits for it.
+                lab.runner.prepare(self._recording.framework, found.program.env, min(self._stock, 1))
                 arguments = (oracle, program, found.program)
                 started[digest] = self._background.submit(diagnose, *arguments)
             return started[digest]
@@ -178,12 +180,8 @@ class Reduction:
         )
 
     def _prepare_workers(self, env: Mapping[str, str], shares_gpu: bool) -> None:
-        """Opening a GPU takes up to a second, which matters where many workers are used up or used at once."""
-        failure, stock = self._recording.failure, 0
-        if shares_gpu and failure.kind != "match":  # a line to match may be printed as the device opens
-            uses_up_workers = failure.kind == "signal" or is_sticky(failure.message)
-            stock = _STOCK_TO_COMPILE if self._framework.compiles_each_trial else _STOCK_TO_USE_UP * uses_up_workers
-        self._lab.runner.prepare(self._recording.framework, env, stock)
+        self._stock = stock_for(self._framework, self._recording.failure) if shares_gpu else 0
+        self._lab.runner.prepare(self._recording.framework, env, self._stock)
 
     def _reduce(self, attempts: Iterable[Attempt]) -> None:
         recording = self._recording

@@ -13,7 +13,6 @@ from minrepro.capture.command import Command, find_python
 from minrepro.capture.launch import Run, attach_variables, launch
 from minrepro.capture.notebook import as_script
 from minrepro.capture.process import Process
-from minrepro.frameworks import framework_named
 from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
 from minrepro.model.messages import is_sticky
@@ -26,13 +25,9 @@ from minrepro.workflow.options import Options
 from minrepro.workflow.progress import Progress
 from minrepro.workflow.reduction import Reduction
 from minrepro.workflow.session import Result, Session, open_session
-from minrepro.workflow.settle import COLD_RUNS
+from minrepro.workflow.warm_up import WarmUp, expect_cold_runs, python_of
 
 _ATTACH_TIMEOUT_S = 10.0
-
-
-def _python_of(process: Process, options: Options) -> str:
-    return find_python(options.python) if options.python else str(process.description["python"])
 
 
 def _not_attached(journal: Path) -> str:
@@ -43,14 +38,6 @@ def _not_attached(journal: Path) -> str:
     )
 
 
-def _expect_cold_runs(session: Session, process: Process) -> None:
-    """Those that verify the result, and on a GPU one more for cuDNN's logs."""
-    description, options = process.description, session.options
-    if description["frameworks"] and not (options.source or options.ray or options.devices):
-        count = COLD_RUNS + ("gpu" in description["environment"])
-        session.runner(_python_of(process, options)).expect_cold_runs(description["frameworks"][-1], count)
-
-
 class _Watch:
     """Looks at the journal while the command runs."""
 
@@ -58,29 +45,14 @@ class _Watch:
         self._session = session
         self._journal = journal
         self._warn_at = time.monotonic() + _ATTACH_TIMEOUT_S
-        self._first: Path | None = None  # the folder of the first process that imported a framework
-        self._has_ended = False
+        self._warm_up = WarmUp(session, journal)
 
     def __call__(self) -> None:
         if time.monotonic() > self._warn_at:
             self._warn_at = math.inf
             if not (self._journal / layout.ATTACHED).exists():
                 self._session.progress.notice(_not_attached(self._journal))
-        if self._first is None and not self._session.options.ray:
-            self._prepare()
-        elif self._first is not None and not self._has_ended and (process := Process(self._first)).ending:
-            self._has_ended = True  # an interpreter takes most of a second to exit
-            _expect_cold_runs(self._session, process)
-
-    def _prepare(self) -> None:
-        """The fork parent imports while the script runs. It takes no device memory."""
-        for process in Process.all_in(self._journal):
-            if frameworks := process.description["frameworks"]:
-                runner = self._session.runner(_python_of(process, self._session.options))
-                runner.prepare(frameworks[0], process.description["env"])
-                framework_named(frameworks[0])
-                self._first = process.folder
-                return
+        self._warm_up.poll()
 
 
 def _reject_bad_input(blame: Blame, command: Command) -> None:
@@ -135,14 +107,14 @@ class _Job:
 
     def _python(self, blame: Blame) -> str:
         if blame.process is not None:
-            return _python_of(blame.process, self._session.options)
+            return python_of(blame.process, self._session.options)
         return self._command.python or find_python(self._session.options.python)
 
     def _reduce(self, blame: Blame, recording: Recording) -> Result:
         self._session.folder.save_recording(recording)
         # A bare crash may depend on the heap, so its interpreters must start just as the recipient's will.
         if blame.process is not None and blame.failure.message:
-            _expect_cold_runs(self._session, blame.process)
+            expect_cold_runs(self._session, blame.process)
         return Reduction(self._session, recording, self._python(blame)).run()
 
     def _reduce_source(self, blame: Blame, recording: Recording | None) -> Result:
