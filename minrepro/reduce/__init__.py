@@ -12,9 +12,9 @@ from minrepro.reduce.problem import Pass, Problem
 # Those that remove most, or make later trials cheapest, come first.
 PASSES: tuple[Pass, ...] = (
     calls.drop_calls,
-    calls.unwrap_regions,
     values.replace_data,
     axes.cap_axes,
+    calls.unwrap_regions,
     arguments.reset_arguments,
     settings.reset_settings,
     tensors.reset_layouts,

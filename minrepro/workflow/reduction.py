@@ -38,6 +38,10 @@ from minrepro.workflow.warm_up import stock_for
 _SAVE_INTERVAL_S = 1.0
 
 
+class _MachineAtFault(Exception):
+    """The report says so already, and there is nothing to reduce."""
+
+
 class Reduction:
     def __init__(self, session: Session, recording: Recording, python: str) -> None:
         self._session = session
@@ -59,6 +63,7 @@ class Reduction:
         self._background = ThreadPoolExecutor(4)
         self._found: Attempt | None = None
         self._stock = 0
+        self._trivial: Future[bool] | None = None
         self._saved_at = 0.0
         self._best: Program | None = None
         self._script: Script | None = None
@@ -70,6 +75,8 @@ class Reduction:
         return Size(len(program.calls), count_elements(program, self._framework))
 
     def _checkpoint(self, program: Program) -> None:
+        if self._best is not None:
+            self._rule_out_machine()
         self._best, self._script = program, self._framework.render(program)
         size = self._size(program)
         self._report = replace(self._report, reduced=size)
@@ -99,16 +106,23 @@ class Reduction:
         script = trivial_script([recording.framework], environment.wants_gpu(recording), recording.env)
         return self._lab.run(script, Isolation.FORK).passed
 
+    def _rule_out_machine(self) -> None:
+        """Waits for the trivial program, once. The first trials run beside it."""
+        trivial, self._trivial = self._trivial, None
+        if trivial is not None and not trivial.result() and self._blame_machine():
+            raise _MachineAtFault
+
     def _blame_machine(self) -> bool:
         if self._session.options.ray is not None:  # the trials did not run on this machine
             return False
         self._session.progress.phase("checking the machine")
         fault = environment.find_fault(self._recording, self._python, all_gpus(), self._session.budget)
         if fault is not None:
-            self._script = fault.script
+            self._script, self._found = fault.script, None
             self._report = replace(
                 self._report,
                 verdict="environment",
+                failure=self._recording.failure,
                 reduced=Size(1),
                 verified=fault.verified,
                 findings=fault.findings,
@@ -133,6 +147,7 @@ class Reduction:
 
         def diagnosis(program: Program, oracle: TrialOracle) -> Future[Diagnosis]:
             """Started as soon as there is a result, so that it runs beside the cold verification."""
+            self._rule_out_machine()
             if (digest := self._framework.render(program).digest) not in started:
                 # Workers that open from now on hold up the cold runs, so none does unless a trial waits for it.
                 lab.runner.prepare(self._recording.framework, found.program.env, min(self._stock, 1))
@@ -189,16 +204,12 @@ class Reduction:
             return
         self._prepare_workers(recording.env, self._gpu is not None and not was_short_of_memory(recording))
         self._session.progress.phase("looking for a program that fails")
-        with ThreadPoolExecutor(1) as pool:
-            trivial = pool.submit(self._trivial_passes)
-            climbed = climb(self._lab, attempts, give_up=lambda: not trivial.result() and self._blame_machine())
-        if self._report.verdict == "environment":
-            return
-        found = climbed.found
-        if found is None and trivial.result() and self._blame_machine():
-            return
-        if found is None:
-            self._note(*explain.nothing_reproduced(recording, climbed.tried))
+        self._trivial = trivial = self._background.submit(self._trivial_passes)
+        climbed = climb(self._lab, attempts, self._rule_out_machine)
+        if (found := climbed.found) is None:
+            self._rule_out_machine()
+            if not (trivial.result() and self._blame_machine()):
+                self._note(*explain.nothing_reproduced(recording, climbed.tried))
             return
         self._prepare_workers(found.program.env, found.program.on_gpu and found.program.free_bytes is None)
         self._blame(found, found.program)
@@ -213,7 +224,8 @@ class Reduction:
         step = self._background.submit(lambda: original or self._framework.whole_step(recording))
         facts = self._background.submit(lambda: system_facts(self._python, recording.framework, self._gpu))
         try:
-            self._reduce(self._framework.attempts(recording) if attempts is None else attempts)
+            with contextlib.suppress(_MachineAtFault):
+                self._reduce(self._framework.attempts(recording) if attempts is None else attempts)
         except Stopped:
             self._stop_early()
         self._background.shutdown(wait=False)

@@ -71,8 +71,8 @@ def _isolated(lab: Lab, attempt: Attempt) -> Attempt:
     return attempt
 
 
-def climb(lab: Lab, attempts: Iterable[Attempt], give_up: Callable[[], bool]) -> Climb:
-    """`give_up` is asked once, after the first rung."""
+def climb(lab: Lab, attempts: Iterable[Attempt], before_widening: Callable[[], None]) -> Climb:
+    """`before_widening` is called after each batch of rungs that showed nothing. It may raise to end the climb."""
     result = Climb()
     first_rungs: list[tuple[Attempt, float]] = []
     remaining = _distinct(lab, attempts)
@@ -85,8 +85,6 @@ def climb(lab: Lab, attempts: Iterable[Attempt], give_up: Callable[[], bool]) ->
         for width in itertools.chain([first_width], itertools.repeat(lab.runner.jobs)):
             batch = list(itertools.islice(remaining, width))
             outcomes = pool.map(lambda attempt: _try(lab, attempt, over.is_set), batch)
-            if not result.tried and give_up():
-                return result
             if not batch:
                 break
             for attempt, outcome in outcomes:
@@ -97,6 +95,7 @@ def climb(lab: Lab, attempts: Iterable[Attempt], give_up: Callable[[], bool]) ->
                 result.tried.setdefault(attempt.description, outcome.summary)
                 if outcome.passed and len(first_rungs) < _FLAKY_RUNGS:
                     first_rungs.append((attempt, outcome.seconds))
+            before_widening()
     for attempt, seconds in first_rungs:
         if lab.count_failures(attempt.program, Isolation.FORK, _FLAKY_RUNS).failed:
             lab.calibrate(seconds, attempt.program.on_gpu)
