@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from helpers import minrepro, needs_gpu, python, run_source
+from helpers import FIXTURES, minrepro, needs_gpu, python, run_source
 
 # Without a GPU the tracer is told that there is one, so that it skips steps as it would there.
 START = """
@@ -66,17 +66,20 @@ def test_the_node_at_which_an_unwatched_backward_pass_stopped_is_named(device, t
 
 
 @on_each_device
-def test_skipping_changes_nothing_and_writes_nothing(device, tmp_path):
+def test_a_repeated_step_is_not_written(device, tmp_path):
     body = """
-        attended = F.scaled_dot_product_attention(y, y, y)
-        loss = attended.square().mean() * (1 + step / 100)
-        print(round(loss.item(), 4))
-        if mode := torch.overrides._get_current_function_mode():
-            written = mode.tracer.journal._ring._written
-            assert step != 39 or written - before < 100, "a repeated step was recorded"
-            before = written
+        loss = F.scaled_dot_product_attention(y, y, y).square().mean() * (1 + step / 100)
+        print(torch.overrides._get_current_function_mode().tracer.journal._ring._written)
     """
     (tmp_path / "train.py").write_text(training(device, body))
-    plain, traced = python("train.py", cwd=tmp_path), minrepro("trace", "train.py", cwd=tmp_path)
+    written = [int(line) for line in minrepro("trace", "train.py", cwd=tmp_path).stdout.split()]
+    assert written[-1] - written[-10] < 100 < written[5] - written[4]
+
+
+@on_each_device
+def test_skipping_changes_no_loss(device, tmp_path):
+    script = FIXTURES / "healthy" / "torch_long_loops.py"
+    plain, traced = python(script, device, cwd=tmp_path), minrepro("trace", script, device, cwd=tmp_path)
+    assert plain.returncode == 0, plain.stderr
     assert (traced.status, traced.stdout) == (0, plain.stdout), traced.stderr
     assert "tracer met a problem" not in traced.stderr
