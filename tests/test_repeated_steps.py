@@ -31,7 +31,10 @@ def training(device, body):
 
 @on_each_device
 def test_a_repeated_call_that_fails_on_its_values(device, tmp_path):
-    body = "loss = y.repeat_interleave(torch.full((4,), 1 - 2 * (step == 30), device=device), 0, output_size=4).sum()"
+    body = """
+        loss = y.repeat_interleave(torch.full((4,), 1 - 2 * (step == 30), device=device), 0, output_size=4).sum()
+        loss.item()  # or the script may end before a GPU reports the error
+    """
     done = run_source(tmp_path, training(device, body))
     assert done.report["verdict"] == "reproduced"
     assert "repeat_interleave" in done.code
