@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+_GROWTH_RUNS = 5  # the time of a step varies twofold between runs on a shared host
 _TIMER = """
 import statistics, time
 def seconds():
@@ -72,16 +74,24 @@ def overhead() -> None:
         print(f"{name}: {plain:.1f} ms plain, {traced:.1f} ms traced, {traced / plain - 1:+.1%}", flush=True)
 
 
+def _long_run(steps: int, layers: int) -> tuple[float, float, float, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "long.py").write_text(_LONG_RUN)
+        output = _output(folder, "-m", "minrepro", "run", "--out", "out", "long.py", steps, layers)
+        per_step, memory, disk, failed = map(float, re.findall("figures (.*)", output)[0].split())
+        verdict = json.loads(Path(folder, "out", "report.json").read_text())["verdict"]
+    if verdict != "reproduced":
+        sys.exit(f"{steps:,} steps of {layers} layers ended as {verdict}.")
+    return per_step, memory, disk, time.time() - failed
+
+
 def growth() -> None:
     for steps, layers in ((10_000, 1), (100_000, 1), (100, 50), (100, 500)):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "long.py").write_text(_LONG_RUN)
-            output = _output(folder, "-m", "minrepro", "run", "--out", "out", "long.py", steps, layers)
-            per_step, memory, disk, failed = map(float, re.findall("figures (.*)", output)[0].split())
-            verdict = json.loads(Path(folder, "out", "report.json").read_text())["verdict"]
+        runs = [_long_run(steps, layers) for _ in range(_GROWTH_RUNS)]
+        per_step, memory, disk, seconds = map(statistics.median, zip(*runs))
         print(
             f"{steps:,} steps, {layers} layers: {per_step * 1000:.2f} ms a step, {memory / 1024:.0f} MiB memory, "
-            f"{disk / 2**20:.2f} MiB disk, {verdict} {time.time() - failed:.1f} s after the failure",
+            f"{disk / 2**20:.2f} MiB disk, reproduced {seconds:.1f} s after the failure",
             flush=True,
         )
 
