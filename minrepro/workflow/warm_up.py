@@ -93,6 +93,6 @@ class WarmUp:
             if frameworks := process.description["frameworks"]:
                 runner = self._session.runner(python_of(process, self._session.options))
                 runner.prepare(frameworks[0], process.description["env"])
-                framework_named(frameworks[0])
+                framework_named(frameworks[0])  # imports our code for it now, and not after the failure
                 self._folder = process.folder
                 return
