@@ -98,3 +98,23 @@ def test_a_cold_run_with_a_head_start_ends_as_one_without(tmp_path, monkeypatch)
         early, plain = (runner.run(forgets_import, Isolation.COLD, 60) for _ in range(2))
     assert (early.status, early.output) == (plain.status, plain.output)
     assert early.summary.startswith("NameError")
+
+
+def test_a_head_start_loses_no_output_by_its_quick_exit(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "available_memory", lambda: 16 << 30)
+    source = "import ctypes\nprint('from Python')\nctypes.CDLL(None).puts(b'from C')\n"
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
+        runner.expect_cold_runs("json", 3)
+        endings = [runner.run(Script("json", source + end), Isolation.COLD, 60) for end in ("", "1 / 0", "exit(7)")]
+    assert [outcome.status for outcome in endings] == [0, 1, 7]
+    assert all("from Python" in outcome.output and "from C" in outcome.output for outcome in endings)
+
+
+def test_a_script_that_sets_variables_gets_a_device_that_is_not_open_yet(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "available_memory", lambda: 16 << 30)
+    is_open = "from jax._src import xla_bridge\nprint(xla_bridge.backends_are_initialized())"
+    scripts = (Script("jax", f"import os\nos.environ['LOG'] = '1'\n{is_open}"), Script("jax", is_open))
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=8)) as runner:
+        runner.expect_cold_runs("jax", 2)
+        runner.open_device_for_cold_runs(1)
+        assert [runner.run(script, Isolation.COLD, 60).output.split()[-1] for script in scripts] == ["False", "True"]

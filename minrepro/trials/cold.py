@@ -20,12 +20,24 @@ from minrepro.trials.limits import kill_group, read_output, supervise
 from minrepro.trials.outcome import Outcome
 
 _LOOK_INTERVAL_S = 0.005
-# The script gets a namespace of its own, so it must still import all that it uses.
-_IMPORT_AND_WAIT = (
-    "import os, sys, {framework}; sys.stdin.read(); path = os.path.abspath('repro.py'); "
-    "exec(compile(open(path, encoding='utf-8').read(), path, 'exec'), dict(__name__='__main__', __file__=path))"
-)
-_WAITING_FRAME = re.compile(r'^  File "<string>", line 1,? in <module>\n(    .*\n)*', re.MULTILINE)
+# The script gets a namespace of its own, so it must still import all that it uses. Once its traceback is printed, the
+# second that the framework takes to shut down would tell nothing.
+_IMPORT_AND_WAIT = """\
+import atexit, os, sys, {framework}
+@atexit.register
+def end_after_traceback():
+    if hasattr(sys, "last_value"):
+        import ctypes
+        sys.stdout.flush(), sys.stderr.flush(), ctypes.CDLL(None).fflush(None)
+        os._exit(1)
+for statement in sys.stdin:
+    exec(statement)
+path = os.path.abspath("repro.py")
+exec(compile(open(path, encoding="utf-8").read(), path, "exec"), dict(__name__="__main__", __file__=path))
+"""
+# These make the device's context, and allocate nothing.
+_OPEN_DEVICE = {"torch": "torch.cuda.synchronize()", "jax": "jax.devices()"}
+_WAITING_FRAME = re.compile(r'^  File "<string>", line \d+,? in <module>\n(    .*\n)*', re.MULTILINE)
 
 
 class _Process:
@@ -38,6 +50,11 @@ class _Process:
             self._process = subprocess.Popen(
                 limited, cwd=folder, env=env, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
             )
+
+    def send(self, line: str) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # `finish` tells how it died
+            os.write(self._process.stdin.fileno(), f"{line}\n".encode())
 
     def finish(self, timeout: float, memory: int, budget: Budget, look: Callable[[int], None] | None = None) -> Outcome:
         """Ends its standard input, and waits."""
@@ -90,10 +107,18 @@ class HeadStart:
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         argv = [python, "-c", _IMPORT_AND_WAIT.format(framework=framework)]
         self._process = _Process(argv, self._folder, self._folder / "output.log", env)
+        self.holds_device = False
+
+    def open_device(self) -> None:
+        """Returns at once."""
+        if not self.holds_device and self._framework in _OPEN_DEVICE:
+            self.holds_device = True
+            self._process.send(_OPEN_DEVICE[self._framework])
 
     def suits(self, script: Script) -> bool:
-        """Not one that sets variables before its imports."""
-        return script.framework == self._framework and not script.env
+        """Not one that sets variables which the import, or the opening of the device, would have read."""
+        is_too_late = bool(script.env) or (self.holds_device and "os.environ" in script.source)
+        return script.framework == self._framework and not is_too_late
 
     def run(self, script: Script, timeout: float, memory: int, budget: Budget) -> Outcome:
         script.write_files(self._folder)

@@ -20,6 +20,7 @@ from minrepro.trials.pool import WorkerPool
 
 _MAX_JOBS = 12
 _BYTES_PER_JOB = 1 << 30
+_JOBS_WITH_ROOM_TO_SPARE = 8  # jobs are limited by free device memory
 # Preallocation would leave no room for a second trial, and a compilation cache would hide what the compiler says.
 SHARING = {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -76,9 +77,26 @@ class LocalRunner:
             missing = count - len(self._head_starts)
             self._head_starts += [HeadStart(self.python, framework, self._scratch, self._env) for _ in range(missing)]
 
+    def open_device_for_cold_runs(self, count: int) -> None:
+        """The driver makes contexts in turns, so those that start together would wait for each other."""
+        for started in self._head_starts[:count] if self.jobs >= _JOBS_WITH_ROOM_TO_SPARE else ():
+            started.open_device()
+
+    def _free_device(self) -> None:
+        self._pool.empty()
+        if any(started.holds_device for started in self._head_starts):
+            self._drop_head_starts()
+
+    def _drop_head_starts(self) -> None:
+        while self._head_starts:
+            self._head_starts.pop().close()
+
     def _head_start(self, script: Script) -> HeadStart | None:
-        with contextlib.suppress(IndexError):
-            return self._head_starts.pop(0) if self._head_starts[0].suits(script) else None
+        for started in list(self._head_starts):
+            with contextlib.suppress(ValueError):  # another trial took it
+                if started.suits(script):
+                    self._head_starts.remove(started)
+                    return started
         return None
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
@@ -88,7 +106,7 @@ class LocalRunner:
             log.touch()
             # With one job, the device may allow one context only.
             if script.exclusive or (self.jobs == 1 and isolation >= Isolation.FORK):
-                self._pool.empty()
+                self._free_device()
             if isolation is Isolation.COLD and (started := self._head_start(script)):
                 return started.run(script, timeout, self._memory, self._budget)
             script.write_files(folder)
@@ -117,5 +135,4 @@ class LocalRunner:
 
     def close(self) -> None:
         self._pool.close()
-        while self._head_starts:
-            self._head_starts.pop().close()
+        self._drop_head_starts()
