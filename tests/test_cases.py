@@ -15,9 +15,9 @@ from minrepro.model import archive
 from minrepro.model.recording import Recording
 
 STATEMENTS = {
-    "torch_speech_lstm": "length ≥ 65536 (65535 passes)",
-    "torch_codec": "batch ≥ 2 (1 ",
-    "tensorflow_textlines": "TF_ENABLE_ONEDNN_OPTS=1",
+    "torch_speech_lstm": ["length ≥ 65536 (65535 passes)", "torch.backends.cudnn.enabled = False"],
+    "torch_codec": ["batch ≥ 2 (1 "],
+    "tensorflow_textlines": ["TF_ENABLE_ONEDNN_OPTS=1"],
 }
 
 
@@ -63,7 +63,7 @@ def test_case(folder, tmp_path):
     assert re.search(case.get("must_call", ""), done.code, re.IGNORECASE)
     assert node_count(done.code) <= 2 * node_count((folder / "best.py").read_text()) + 40
     assert done.code.strip() in (done.out / "issue.md").read_text()
-    assert STATEMENTS.get(folder.name, "") in done.notes("needs") + done.notes("workarounds")
+    assert all(text in done.notes("needs") + done.notes("workarounds") for text in STATEMENTS.get(folder.name, ()))
     wanted = {**case, "expect": case["repro_expect"], "exits_zero": False} if "repro_expect" in case else case
     assert ends_as(done.rerun(), wanted)
 

@@ -13,7 +13,9 @@ from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program, Region, Result
 from minrepro.model.tensor import Tensor, Values
 from minrepro.reduce import PASSES, reduce
+from minrepro.reduce.axes import all_dials
 from minrepro.reduce.problem import Problem
+from minrepro.reduce.search import Search
 from minrepro.reduce.verdicts import Policy
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -96,6 +98,19 @@ def test_the_result_does_not_depend_on_the_number_of_jobs(program, salt, odds):
 def test_finds_the_exact_boundary(threshold):
     best = reduced(one_call("op", x=(3, 81920, 80)), lambda p: max((*p.inputs["x"].shape, 0)) >= threshold)
     assert best.inputs["x"].shape == (threshold,)
+
+
+def test_all_axes_but_the_largest_go_in_one_step():
+    program = one_call("op", x=(3, 81920, 80, 5))
+    tried = []
+
+    def fails(candidate):
+        tried.append(candidate.inputs["x"].shape)
+        return max(tried[-1]) >= 70000
+
+    with Problem(program, FunctionOracle(fails)) as problem:
+        Search(problem, next(all_dials(program, problem.rules))).to_floors()
+    assert tried == [(3, 1, 1, 1), (1, 81920, 1, 1), (1, 1, 1, 1)]
 
 
 def test_keeps_an_alignment():

@@ -5,11 +5,18 @@ import sys
 
 import pytest
 
+from minrepro.frameworks import framework_named
 from minrepro.model.budget import Budget
+from minrepro.model.failure import Failure
+from minrepro.model.literals import Ref
+from minrepro.model.program import Arg, Call, Program
 from minrepro.model.script import Script
+from minrepro.model.tensor import Tensor
 from minrepro.trials import local
 from minrepro.trials.outcome import Isolation
 from minrepro.trials.spread import SpreadRunner
+from minrepro.workflow.oracle import Lab
+from minrepro.workflow.progress import Progress
 
 
 @pytest.fixture(scope="module")
@@ -118,3 +125,13 @@ def test_a_script_that_sets_variables_gets_a_device_that_is_not_open_yet(tmp_pat
         runner.expect_cold_runs("jax", 2)
         runner.open_device_for_cold_runs(1)
         assert [runner.run(script, Isolation.COLD, 60).output.split()[-1] for script in scripts] == ["False", "True"]
+
+
+def test_a_trial_that_was_started_early_is_not_run_again(tmp_path):
+    pytest.importorskip("torch")
+    program = Program({"x": Tensor((2, 3))}, (Call("torch.inverse", (Arg("input", Ref("x")),)),))
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
+        lab = Lab(framework_named("torch"), runner, Failure("exception", "RuntimeError", ""), Progress())
+        lab.anticipate(program)
+        assert "square" in lab.recall(program, Isolation.WARM).summary
+    assert lab.trials == 1

@@ -17,6 +17,7 @@ from minrepro.reduce.tensors import retyped
 class Switch:
     text: str  # what the user would write
     apply: Callable[[Program], Program]
+    is_slow: bool = False  # at the original size, its trial may outlast the whole reduction
 
 
 def _setting(text: str, **settings: Value) -> Switch:
@@ -54,7 +55,8 @@ def _torch(program: Program, families: set[str]) -> Iterator[Switch]:
         only_math = {"sdp__cudnn": False, "sdp__flash": False, "sdp__mem_efficient": False}
         yield _setting("with torch.nn.attention.sdpa_kernel(SDPBackend.MATH)", **only_math)
     else:
-        yield _setting("torch.backends.cudnn.enabled = False", cudnn__enabled=False)
+        without_cudnn = _setting("torch.backends.cudnn.enabled = False", cudnn__enabled=False)
+        yield replace(without_cudnn, is_slow="rnn" in families)  # it then launches kernels for each time step
     if program.on_gpu and "conv" in families:
         for flag, usual in (("benchmark", False), ("deterministic", False), ("allow_tf32", True)):
             other = not program.settings.get(f"cudnn.{flag}", usual)

@@ -48,10 +48,11 @@ class Search:
         self._first({n: max(min(size, cap), floor(n)) for n, size in self.sizes.items()} for cap in _CAPS)
 
     def to_floors(self) -> None:
-        """All but the smallest at once. Else each dial by itself, and then together all those that could go."""
+        """All but the smallest at once, or all but the largest. Else each by itself, then all those that could go."""
         names, floor = self._loose(), self._dials.floor
         if len(names) > 2:
-            self._first([{name: floor(name) for name in names[:-1]}], ({name: floor(name)} for name in names))
+            all_but_one = ({name: floor(name) for name in others} for others in (names[:-1], names[1:]))
+            self._first(all_but_one, ({name: floor(name)} for name in names))
             names = self._loose()
         failing = self._problem.survey(self._dials.build({**self.sizes, name: floor(name)}) for name in names)
         self._merge({names[position]: floor(names[position]) for position in failing})

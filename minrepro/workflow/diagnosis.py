@@ -21,6 +21,7 @@ from minrepro.workflow.oracle import Lab, TrialOracle
 from minrepro.workflow.overrun import OverrunOracle
 
 _LOGGED_RUN_S = 60.0
+_JOBS_TO_SPARE_ONE = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,14 @@ def _attachments(lab: Lab, program: Program) -> dict[str, str]:
     scripts = lab.framework.attachments(program, lab.failure.phase)
     outcomes = {name: lab.run(script, Isolation.WARM) for name, script in scripts.items()}
     return {name: outcome.output for name, outcome in outcomes.items() if outcome.passed}
+
+
+def start_slow_trials(lab: Lab, first: Program) -> None:
+    """Those of the diagnosis that do not depend on the result, where there are jobs to spare."""
+    if lab.runner.jobs >= _JOBS_TO_SPARE_ONE and first.free_bytes is None:
+        for switch in switches(lab.framework.name, first, lab.failure.phase):
+            if switch.is_slow and (switched := switch.apply(first)) != first:
+                lab.anticipate(switched)
 
 
 def diagnose(oracle: TrialOracle, program: Program, first: Program) -> Diagnosis:

@@ -7,8 +7,10 @@ import json
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
 
 from minrepro.diagnose.variants import Verdict
 from minrepro.frameworks.base import Framework, family_of
@@ -24,6 +26,7 @@ from minrepro.trials.outcome import Isolation, Outcome, Runner
 from minrepro.trials.signature import shown_failure
 from minrepro.workflow.progress import Progress
 
+T = TypeVar("T")
 _MAX_CPU_ELEMENTS = 1 << 25
 _CHEAP_TRIAL_S = 0.1  # below this on average, a second worker costs more to start than it saves
 _FEWEST_TIMED = 8  # so that one trial which loads a library does not decide
@@ -35,6 +38,13 @@ _LEAST_IMPORT_ALLOWANCE_S = 20.0
 _MAX_COLD_CONFIRMATIONS = 10
 _MAX_REMEMBERED_OUTPUT = 20_000
 _IN_BALLAST = re.compile(r"^ +ballast = ", re.MULTILINE)  # as a traceback quotes it
+
+
+def _in_background(work: Callable[[], T]) -> Future[T]:
+    pool = ThreadPoolExecutor(1)
+    answer = pool.submit(work)
+    pool.shutdown(wait=False)
+    return answer
 
 
 def verified_by(runs: int, failing: Sequence[Outcome], error: str | None) -> Verified:
@@ -53,6 +63,7 @@ class Lab:
         self.timeout = 120.0
         self.import_allowance = _IMPORT_ALLOWANCE_S
         self._outcomes: dict[str, Outcome] = {}
+        self._anticipated: dict[str, Future[Outcome]] = {}
         self._lock = threading.Lock()
 
     def calibrate_imports(self, script_seconds: float) -> None:
@@ -96,8 +107,15 @@ class Lab:
 
     def recall(self, program: Program, isolation: Isolation) -> Outcome:
         """The diagnosis asks mostly about neighbours that the reduction has tried already."""
-        known = self._outcomes.get(self.framework.render(program).digest)
-        return known or self.try_program(program, isolation, _FULL_RUN_S)
+        digest = self.framework.render(program).digest
+        if digest in self._anticipated:
+            return self._anticipated[digest].result()
+        return self._outcomes.get(digest) or self.try_program(program, isolation, _FULL_RUN_S)
+
+    def anticipate(self, program: Program) -> None:
+        """Starts a long trial that `recall` will ask for. In a fork, so that the warm workers stay free."""
+        script = self.framework.render(program)
+        self._anticipated[script.digest] = _in_background(partial(self.run, script, Isolation.FORK, _FULL_RUN_S))
 
     def repeat(self, script: Script, isolation: Isolation, runs: int) -> list[Outcome]:
         with ThreadPoolExecutor(runs) as pool:
@@ -147,10 +165,7 @@ class Lab:
 
     def start_validating(self, program: Program) -> Callable[[], bool]:
         """Returns what waits for the answer."""
-        pool = ThreadPoolExecutor(1)
-        answer = pool.submit(self.is_valid, program)
-        pool.shutdown(wait=False)
-        return answer.result
+        return _in_background(partial(self.is_valid, program)).result
 
 
 @dataclass(frozen=True)

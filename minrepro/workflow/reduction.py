@@ -27,7 +27,7 @@ from minrepro.report import explain
 from minrepro.report.folder import RESUME_BEST
 from minrepro.trials.outcome import Isolation
 from minrepro.workflow import environment
-from minrepro.workflow.diagnosis import Diagnosis, diagnose
+from minrepro.workflow.diagnosis import Diagnosis, diagnose, start_slow_trials
 from minrepro.workflow.oracle import Lab, TrialOracle
 from minrepro.workflow.overrun import OverrunOracle
 from minrepro.workflow.search import climb
@@ -214,6 +214,7 @@ class Reduction:
         self._prepare_workers(found.program.env, found.program.on_gpu and found.program.free_bytes is None)
         if self._stock and recording.failure.kind != "signal":  # a crash may depend on what was loaded before
             self._session.open_device_for_cold_runs(COLD_RUNS)
+        start_slow_trials(self._lab, found.program)
         self._blame(found, found.program)
         self._settle(found, climbed.is_flaky)
 
