@@ -12,6 +12,7 @@ import pytest
 from helpers import FIXTURES, minrepro, needs_gpu, python
 
 from minrepro.model import archive
+from minrepro.model.messages import is_from_cudnn
 from minrepro.model.recording import Recording
 
 STATEMENTS = {
@@ -64,6 +65,8 @@ def test_case(folder, tmp_path):
     assert node_count(done.code) <= 2 * node_count((folder / "best.py").read_text()) + 40
     assert done.code.strip() in (done.out / "issue.md").read_text()
     assert all(text in done.notes("needs") + done.notes("workarounds") for text in STATEMENTS.get(folder.name, ()))
+    if folder.parent.name == "gpu" and is_from_cudnn(report["failure"]["message"]):
+        assert "cudnn" in (done.out / "cudnn_api.log").read_text().lower()
     wanted = {**case, "expect": case["repro_expect"], "exits_zero": False} if "repro_expect" in case else case
     assert ends_as(done.rerun(), wanted)
 

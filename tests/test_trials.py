@@ -99,7 +99,7 @@ def test_a_cold_run_with_a_head_start_ends_as_one_without(tmp_path, monkeypatch)
     was_imported = "import sys; print('jax' in sys.modules)"
     forgets_import = Script("jax", "print(__name__)\njax.devices()")
     with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
-        runner.expect_cold_runs("jax", 2)
+        runner.expect_cold_runs("jax", 2, {})
         scripts = (Script("jax", was_imported, {"JAX_ENABLE_X64": "1"}), Script("jax", was_imported))
         assert [runner.run(script, Isolation.COLD, 60).output for script in scripts] == ["False\n", "True\n"]
         early, plain = (runner.run(forgets_import, Isolation.COLD, 60) for _ in range(2))
@@ -111,20 +111,34 @@ def test_a_head_start_loses_no_output_by_its_quick_exit(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "available_memory", lambda: 16 << 30)
     source = "import ctypes\nprint('from Python')\nctypes.CDLL(None).puts(b'from C')\n"
     with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
-        runner.expect_cold_runs("json", 3)
+        runner.expect_cold_runs("json", 3, {})
         endings = [runner.run(Script("json", source + end), Isolation.COLD, 60) for end in ("", "1 / 0", "exit(7)")]
     assert [outcome.status for outcome in endings] == [0, 1, 7]
     assert all("from Python" in outcome.output and "from C" in outcome.output for outcome in endings)
 
 
-def test_a_script_that_sets_variables_gets_a_device_that_is_not_open_yet(tmp_path, monkeypatch):
+def test_a_head_start_serves_only_scripts_with_its_variables(tmp_path, monkeypatch):
     monkeypatch.setattr(local, "available_memory", lambda: 16 << 30)
-    is_open = "from jax._src import xla_bridge\nprint(xla_bridge.backends_are_initialized())"
-    scripts = (Script("jax", f"import os\nos.environ['LOG'] = '1'\n{is_open}"), Script("jax", is_open))
+    source = (
+        "import os\nfrom jax._src import xla_bridge\nprint(xla_bridge.backends_are_initialized(), os.getenv('LOG'))"
+    )
+    scripts = [Script("jax", source, env) for env in ({"LOG": "other"}, {"LOG": "1"}, {})]
     with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=8)) as runner:
-        runner.expect_cold_runs("jax", 2)
-        runner.open_device_for_cold_runs(1)
-        assert [runner.run(script, Isolation.COLD, 60).output.split()[-1] for script in scripts] == ["False", "True"]
+        runner.expect_cold_runs("jax", 1, {})
+        runner.expect_cold_runs("jax", 1, {"LOG": "1"})
+        runner.open_device_for_cold_runs()
+        lines = [runner.run(script, Isolation.COLD, 60).output.splitlines()[-1] for script in scripts]
+    assert lines == ["False None", "True 1", "True None"]
+
+
+def test_a_cold_run_brings_back_the_files_that_it_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(local, "available_memory", lambda: 16 << 30)
+    source = "from pathlib import Path\nPath('a.log').write_text('text')\nPath('empty.log').touch()\n1 / 0"
+    script = Script("json", source, writes=("a.log", "empty.log", "absent.log"))
+    with contextlib.closing(local.LocalRunner(sys.executable, tmp_path, Budget(), jobs=2)) as runner:
+        runner.expect_cold_runs("json", 1, {})
+        early, plain = (runner.run(script, Isolation.COLD, 60) for _ in range(2))
+    assert early.written == plain.written == {"a.log": "text"}
 
 
 def test_a_trial_that_was_started_early_is_not_run_again(tmp_path):

@@ -22,6 +22,7 @@ class Script:
     env: dict[str, str] = field(default_factory=dict)  # what `source` sets before its imports
     files: dict[str, Data] = field(default_factory=dict)  # .npy files that it reads
     exclusive: bool = False  # takes the device's memory, so no other trial may run beside it
+    writes: tuple[str, ...] = ()  # text files that a cold run brings back from its folder
 
     @cached_property
     def digest(self) -> str:

@@ -99,14 +99,22 @@ def run_cold(
     return _Process(argv, folder, log, env).finish(timeout, memory, budget, look)
 
 
+def with_written_files(outcome: Outcome, script: Script, folder: Path) -> Outcome:
+    texts = {name: read_output(folder / name) for name in script.writes if (folder / name).is_file()}
+    return replace(outcome, written={name: text for name, text in texts.items() if text})
+
+
 class HeadStart:
     """A new interpreter that imports the framework before its one script is known. Most of a cold run is that."""
 
-    def __init__(self, python: str, framework: str, scratch: Path, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, python: str, framework: str, scratch: Path, env: Mapping[str, str], script_env: Mapping[str, str]
+    ) -> None:
         self._framework = framework
+        self._script_env = dict(script_env)
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         argv = [python, "-c", _IMPORT_AND_WAIT.format(framework=framework)]
-        self._process = _Process(argv, self._folder, self._folder / "output.log", env)
+        self._process = _Process(argv, self._folder, self._folder / "output.log", {**env, **script_env})
         self.holds_device = False
 
     def open_device(self) -> None:
@@ -115,15 +123,14 @@ class HeadStart:
             self.holds_device = True
             self._process.send(_OPEN_DEVICE[self._framework])
 
-    def suits(self, script: Script) -> bool:
-        """Not one that sets variables which the import, or the opening of the device, would have read."""
-        is_too_late = bool(script.env) or (self.holds_device and "os.environ" in script.source)
-        return script.framework == self._framework and not is_too_late
+    def suits(self, framework: str, script_env: Mapping[str, str]) -> bool:
+        """The variables must be the same, since the import or the opening of the device may have read them."""
+        return (framework, script_env) == (self._framework, self._script_env)
 
     def run(self, script: Script, timeout: float, memory: int, budget: Budget) -> Outcome:
         script.write_files(self._folder)
         (self._folder / "repro.py").write_text(script.source, encoding="utf-8")
-        outcome = self._process.finish(timeout, memory, budget)
+        outcome = with_written_files(self._process.finish(timeout, memory, budget), script, self._folder)
         return replace(outcome, output=_WAITING_FRAME.sub("", outcome.output))
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from minrepro.model.budget import Budget
 from minrepro.model.script import Script
 from minrepro.probe import layout
-from minrepro.trials.cold import HeadStart, run_cold
+from minrepro.trials.cold import HeadStart, run_cold, with_written_files
 from minrepro.trials.forks import ParentGone, Request
 from minrepro.trials.limits import IMPORT_TIMEOUT_S, available_memory, usable_cpus
 from minrepro.trials.outcome import Isolation, Outcome
@@ -71,15 +71,16 @@ class LocalRunner:
         if stock and self.jobs > 1:
             self._pool.keep_in_stock(framework, env, min(stock, self.jobs))
 
-    def expect_cold_runs(self, framework: str, count: int) -> None:
-        """Their interpreters start now. Call it from a thread that outlives them."""
-        if self.jobs > 1 and available_memory() > 2 * count * _BYTES_PER_JOB:
-            missing = count - len(self._head_starts)
-            self._head_starts += [HeadStart(self.python, framework, self._scratch, self._env) for _ in range(missing)]
+    def expect_cold_runs(self, framework: str, count: int, env: Mapping[str, str]) -> None:
+        """Of scripts that set `env`. Their interpreters start now. Call it from a thread that outlives them."""
+        missing = count - sum(started.suits(framework, env) for started in self._head_starts)
+        if self.jobs > 1 and available_memory() > 2 * (len(self._head_starts) + missing) * _BYTES_PER_JOB:
+            arguments = (self.python, framework, self._scratch, self._env, env)
+            self._head_starts += [HeadStart(*arguments) for _ in range(missing)]
 
-    def open_device_for_cold_runs(self, count: int) -> None:
+    def open_device_for_cold_runs(self) -> None:
         """The driver makes contexts in turns, so those that start together would wait for each other."""
-        for started in self._head_starts[:count] if self.jobs >= _JOBS_WITH_ROOM_TO_SPARE else ():
+        for started in list(self._head_starts) if self.jobs >= _JOBS_WITH_ROOM_TO_SPARE else ():
             started.open_device()
 
     def _free_device(self) -> None:
@@ -94,7 +95,7 @@ class LocalRunner:
     def _head_start(self, script: Script) -> HeadStart | None:
         for started in list(self._head_starts):
             with contextlib.suppress(ValueError):  # another trial took it
-                if started.suits(script):
+                if started.suits(script.framework, script.env):
                     self._head_starts.remove(started)
                     return started
         return None
@@ -115,7 +116,8 @@ class LocalRunner:
                     return self._run_in_worker(script, isolation, folder, log, timeout)
             (folder / "repro.py").write_text(script.source, encoding="utf-8")
             timeout += IMPORT_TIMEOUT_S if isolation is not Isolation.COLD else 0
-            return run_cold([self.python, "repro.py"], folder, log, self._env, timeout, self._memory, self._budget)
+            outcome = run_cold([self.python, "repro.py"], folder, log, self._env, timeout, self._memory, self._budget)
+            return with_written_files(outcome, script, folder)
 
     @contextlib.contextmanager
     def _turn(self, exclusive: bool) -> Iterator[None]:

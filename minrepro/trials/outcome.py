@@ -6,7 +6,7 @@ import enum
 import re
 import signal
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, Protocol
 
@@ -34,6 +34,7 @@ class Outcome:
     output: str = ""
     seconds: float = 0.0
     cut_off: Literal["time", "memory"] | None = None  # we ended it, so `status` says nothing
+    written: dict[str, str] = field(default_factory=dict)  # those of `Script.writes` that are not empty
 
     @property
     def passed(self) -> bool:

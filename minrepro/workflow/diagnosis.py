@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 
 from minrepro.diagnose.cause import Opinions, find_cause
+from minrepro.diagnose.cudnn_logs import with_logging
 from minrepro.diagnose.needs import find_needs
 from minrepro.diagnose.workarounds import find_workarounds
 from minrepro.frameworks.switches import switches
@@ -15,7 +14,6 @@ from minrepro.model.messages import is_from_cudnn
 from minrepro.model.program import Program
 from minrepro.model.report import Note
 from minrepro.report import explain
-from minrepro.trials.limits import read_output
 from minrepro.trials.outcome import Isolation
 from minrepro.workflow.oracle import Lab, TrialOracle
 from minrepro.workflow.overrun import OverrunOracle
@@ -33,16 +31,9 @@ class Diagnosis:
 
 
 def _cudnn_logs(lab: Lab, program: Program) -> dict[str, str]:
-    """cuDNN reads these variables at its first use in a process."""
     if not program.on_gpu or program.free_bytes is not None or not is_from_cudnn(lab.failure.message):
         return {}
-    script = lab.framework.render(program)
-    with tempfile.TemporaryDirectory(prefix="minrepro-") as folder:
-        api = {"CUDNN_LOGLEVEL_DBG": "3", "CUDNN_LOGINFO_DBG": "1", "CUDNN_LOGDEST_DBG": f"{folder}/cudnn_api.log"}
-        frontend = {"CUDNN_FRONTEND_LOG_INFO": "1", "CUDNN_FRONTEND_LOG_FILE": f"{folder}/cudnn_frontend.log"}
-        source = f"import os\nos.environ.update({api | frontend!r})\n{script.source}"
-        lab.run(replace(script, source=source), Isolation.COLD, _LOGGED_RUN_S)
-        return {path.name: read_output(path) for path in Path(folder).glob("cudnn_*.log") if path.stat().st_size}
+    return lab.run(with_logging(lab.framework.render(program)), Isolation.COLD, _LOGGED_RUN_S).written
 
 
 def _attachments(lab: Lab, program: Program) -> dict[str, str]:

@@ -32,7 +32,7 @@ from minrepro.workflow.oracle import Lab, TrialOracle
 from minrepro.workflow.overrun import OverrunOracle
 from minrepro.workflow.search import climb
 from minrepro.workflow.session import Result, Session
-from minrepro.workflow.settle import COLD_RUNS, Settler
+from minrepro.workflow.settle import Settler
 from minrepro.workflow.warm_up import stock_for
 
 _SAVE_INTERVAL_S = 1.0
@@ -213,7 +213,7 @@ class Reduction:
             return
         self._prepare_workers(found.program.env, found.program.on_gpu and found.program.free_bytes is None)
         if self._stock and recording.failure.kind != "signal":  # a crash may depend on what was loaded before
-            self._session.open_device_for_cold_runs(COLD_RUNS)
+            self._session.open_device_for_cold_runs()
         start_slow_trials(self._lab, found.program)
         self._blame(found, found.program)
         self._settle(found, climbed.is_flaky)

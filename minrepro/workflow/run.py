@@ -114,7 +114,7 @@ class _Job:
         self._session.folder.save_recording(recording)
         # A bare crash may depend on the heap, so its interpreters must start just as the recipient's will.
         if blame.process is not None and blame.failure.message:
-            expect_cold_runs(self._session, blame.process)
+            expect_cold_runs(self._session, blame.process, [blame.failure.message])
         return Reduction(self._session, recording, self._python(blame)).run()
 
     def _reduce_source(self, blame: Blame, recording: Recording | None) -> Result:

@@ -92,9 +92,9 @@ class Session:
         runners = [self.runner(python, None if is_first else g.uuid, _jobs_on(g, each)) for g in chosen]
         return runners[0] if len(runners) == 1 else SpreadRunner(runners, self.budget)
 
-    def open_device_for_cold_runs(self, count: int) -> None:
+    def open_device_for_cold_runs(self) -> None:
         for runner in self._runners.values():
-            runner.open_device_for_cold_runs(count)
+            runner.open_device_for_cold_runs()
 
     def close(self) -> None:
         self.budget.interrupt()  # ends trials that were started on speculation
