@@ -33,3 +33,19 @@ def test_much_output_that_is_not_utf_8(tmp_path):
         torch.ones(4).view(3)
     """
     assert run_source(tmp_path, source).status == 0
+
+
+def test_a_live_tensor_gives_the_garbage_collector_little_more_to_walk(tmp_path):
+    """Objects that outlive a call set off full collections, which make a deep model's step slower for each op."""
+    script = tmp_path / "train.py"
+    script.write_text(
+        "import gc, torch\n"
+        "x = torch.ones(2)\n"
+        "gc.collect()\n"
+        "before = len(gc.get_objects())\n"
+        "kept = [x.sin() for _ in range(2000)]\n"
+        "gc.collect()\n"
+        "print((len(gc.get_objects()) - before) / len(kept))\n"
+    )
+    plain, traced = python(script, cwd=tmp_path), minrepro("trace", script, cwd=tmp_path)
+    assert float(traced.stdout) - float(plain.stdout) < 3

@@ -6,7 +6,7 @@ import enum
 import itertools
 import numbers
 import weakref
-from typing import Any, Hashable
+from typing import Any, Callable, Hashable
 
 import torch
 
@@ -17,7 +17,7 @@ _SEQUENCES = (tuple, list, torch.Size)
 _AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout, type(...)}
 _MAX_SEQUENCE = 4096
 _serials = itertools.count(1)
-_storage_serials: dict[int, tuple[Any, int]] = {}
+_storage_serials: dict[int, _StorageRef] = {}
 _adopted: dict[int, int] = {}
 
 
@@ -31,15 +31,28 @@ class Unsupported(str):
     """Stands for an argument that no script could spell."""
 
 
+class _StorageRef(weakref.ref):  # type: ignore[type-arg]
+    """One object and no closure: what outlives a call adds to Python's full collections, which walk all of torch."""
+
+    __slots__ = ("address", "serial")
+    address: int
+    serial: int
+
+
+def _forget(ref: Any, pop: Callable[[int, None], object] = _storage_serials.pop) -> None:
+    pop(ref.address, None)  # bound early, since storages also die while the interpreter clears this module
+
+
 def _storage_serial(storage: Any) -> int:
     """Addresses are reused at once, so a storage gets a number that lasts as long as it does."""
     address = storage._cdata
     known = _storage_serials.get(address)
     if known is None:
-        forget = _storage_serials.pop
         serial = (_adopted and _adopted.pop(storage.data_ptr(), 0)) or next(_serials)
-        known = _storage_serials[address] = (weakref.ref(storage, lambda _: forget(address, None)), serial)
-    return known[1]
+        known = _StorageRef(storage, _forget)
+        known.address, known.serial = address, serial
+        _storage_serials[address] = known
+    return known.serial
 
 
 def adopt_storages(serials: dict[int, int]) -> None:
