@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import re
 import statistics
@@ -11,8 +12,10 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from subprocess import PIPE
 
-_GROWTH_RUNS = 5  # the time of a step varies twofold between runs on a shared host
+_GROWTH_RUNS = 5
+_DEPTH_TURNS = 100
 _TIMER = """
 import statistics, time
 def seconds():
@@ -44,20 +47,31 @@ def step():
     params[0] = update(params[0], x)
 """,
 }
-_LONG_RUN = """
-import os, pathlib, resource, sys, time, torch
-steps, layers = map(int, sys.argv[1:])
-model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(layers)])
-optimizer, started = torch.optim.SGD(model.parameters(), 1e-3), time.perf_counter()
-for step in range(steps):
-    optimizer.param_groups[0]["lr"] = 1e-3 / (step + 1)
+_STACK = """
+import itertools, os, pathlib, resource, sys, time, torch
+model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(int(sys.argv[1]))])
+optimizer, steps = torch.optim.SGD(model.parameters(), 1e-3), itertools.count(1)
+def step():
+    optimizer.param_groups[0]["lr"] = 1e-3 / next(steps)
     optimizer.zero_grad()
     model(torch.ones(2, 4)).sum().backward()
     optimizer.step()
+"""
+_LONG_RUN = """
+for _ in range(int(sys.argv[2])):
+    step()
 disk = sum(path.stat().st_size for path in pathlib.Path(os.environ["MINREPRO_JOURNAL"]).rglob("*"))
-print("figures", (time.perf_counter() - started) / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, disk, time.time())
+print("figures", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, disk, time.time())
 model(torch.ones(2, 5))
 """
+_STEPS_ON_REQUEST = """
+for _ in sys.stdin:
+    started = time.perf_counter()
+    for _ in range(5):
+        step()
+    print((time.perf_counter() - started) / 5, flush=True)
+"""
+_PREFIXES = {"plain": (), "traced": ("-m", "minrepro", "trace")}
 
 
 def _output(folder: str, *arguments: object) -> str:
@@ -68,35 +82,57 @@ def overhead() -> None:
     for name, source in _GPU_STEPS.items():
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "step.py").write_text(source + _TIMER)
-            plain, traced = (
-                float(_output(folder, *prefix, "step.py").split()[-1]) for prefix in ((), ("-m", "minrepro", "trace"))
-            )
+            plain, traced = (float(_output(folder, *prefix, "step.py").split()[-1]) for prefix in _PREFIXES.values())
         print(f"{name}: {plain:.1f} ms plain, {traced:.1f} ms traced, {traced / plain - 1:+.1%}", flush=True)
 
 
-def _long_run(steps: int, layers: int) -> tuple[float, float, float, float]:
+def _long_run(steps: int, layers: int) -> tuple[float, float, float]:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "long.py").write_text(_LONG_RUN)
-        output = _output(folder, "-m", "minrepro", "run", "--out", "out", "long.py", steps, layers)
-        per_step, memory, disk, failed = map(float, re.findall("figures (.*)", output)[0].split())
+        Path(folder, "long.py").write_text(_STACK + _LONG_RUN)
+        output = _output(folder, "-m", "minrepro", "run", "--out", "out", "long.py", layers, steps)
+        memory, disk, failed = map(float, re.findall("figures (.*)", output)[0].split())
         verdict = json.loads(Path(folder, "out", "report.json").read_text())["verdict"]
     if verdict != "reproduced":
         sys.exit(f"{steps:,} steps of {layers} layers ended as {verdict}.")
-    return per_step, memory, disk, time.time() - failed
+    return memory, disk, time.time() - failed
 
 
 def growth() -> None:
-    for steps, layers in ((10_000, 1), (100_000, 1), (100, 50), (100, 500)):
-        runs = [_long_run(steps, layers) for _ in range(_GROWTH_RUNS)]
-        per_step, memory, disk, seconds = map(statistics.median, zip(*runs))
+    sizes = ((10_000, 1), (100_000, 1), (100, 50), (100, 500))
+    rounds = [[_long_run(*size) for size in sizes] for _ in range(_GROWTH_RUNS)]
+    for (steps, layers), runs in zip(sizes, zip(*rounds)):
+        memory, disk, seconds = map(statistics.median, zip(*runs))
         print(
-            f"{steps:,} steps, {layers} layers: {per_step * 1000:.2f} ms a step, {memory / 1024:.0f} MiB memory, "
-            f"{disk / 2**20:.2f} MiB disk, reproduced {seconds:.1f} s after the failure",
-            flush=True,
+            f"{steps:,} steps, {layers} layers: {memory / 1024:.0f} MiB memory, {disk / 2**20:.2f} MiB disk, "
+            f"reproduced {seconds:.1f} s after the failure"
         )
 
 
+def _take_turn(process: subprocess.Popen[str]) -> float:
+    assert process.stdin and process.stdout
+    print(file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def depth() -> None:
+    """A shared host's speed varies twofold within a minute, so the processes take short turns and see the same host."""
+    sizes = [(mode, layers) for mode in _PREFIXES for layers in (50, 500)]
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        Path(folder, "steps.py").write_text(_STACK + _STEPS_ON_REQUEST)
+        commands = [[sys.executable, *_PREFIXES[mode], "steps.py", str(layers)] for mode, layers in sizes]
+        processes = [
+            stack.enter_context(subprocess.Popen(command, cwd=folder, stdin=PIPE, stdout=PIPE, text=True))
+            for command in commands
+        ]
+        turns = [[_take_turn(process) for process in processes] for _ in range(_DEPTH_TURNS)]
+    ms = {size: 1000 * statistics.mean(seconds) for size, seconds in zip(sizes, zip(*turns))}
+    for mode in _PREFIXES:
+        shallow, deep = ms[mode, 50], ms[mode, 500]
+        print(f"{mode}: {shallow:.1f} ms a step of 50 layers, {deep:.1f} ms of 500, {deep / shallow:.1f} times as long")
+
+
 if __name__ == "__main__":
+    benchmarks = {"overhead": overhead, "growth": growth, "depth": depth}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["overhead", "growth"], help="`overhead` needs a GPU, timm and flax")
-    {"overhead": overhead, "growth": growth}[parser.parse_args().what]()
+    parser.add_argument("what", choices=benchmarks, help="`overhead` needs a GPU, timm and flax")
+    benchmarks[parser.parse_args().what]()
