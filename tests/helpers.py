@@ -7,6 +7,8 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -60,3 +62,28 @@ def minrepro(command, *arguments, cwd, out="out", **options):
 def run_source(folder, source, *options, **keywords):
     (folder / "train.py").write_text(textwrap.dedent(source))
     return minrepro("run", *options, "train.py", cwd=folder, **keywords)
+
+
+def library(folder, **modules):
+    """Installs modules that stand for another library's kernels. Returns the variables that make them importable."""
+    (site := folder / "site-packages").mkdir()
+    for name, source in modules.items():
+        (site / f"{name}.py").write_text(textwrap.dedent(source))
+    return {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
+
+
+def recorded_failure(*command, cwd, **options):
+    """The failure in the recording that `trace` writes, or None if it writes none."""
+    done = minrepro("trace", *command, cwd=cwd, out="crash.minrepro", **options)
+    if not done.out.exists():
+        assert "no recording was written" in done.stderr, done.stderr[-3000:]
+        return None
+    with zipfile.ZipFile(done.out) as file:
+        return json.loads(file.read("recording.json"))["content"]["failure"]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
