@@ -39,8 +39,10 @@ OLDEST = {
 def oldest(session: nox.Session, framework: str) -> None:
     """A framework's end-to-end tests on its oldest supported release. Needs Python 3.10 to 3.12."""
     session.install(*OLDEST[framework], "pytest", "hypothesis", "-e", ".")
-    files = [str(path) for path in sorted(Path("tests").glob(f"test_{framework}*.py"))]
-    session.run("pytest", "tests/test_cases.py", *files, "-k", framework, *session.posargs)
+    files = [str(path) for path in sorted(Path("tests/frameworks").glob(f"test_{framework}*.py"))]
+    session.run(
+        "pytest", "tests/end_to_end/test_cases.py", *files, "-m", "not unreliable", "-k", framework, *session.posargs
+    )
 
 
 # Without its language model, which `--no-llm` does not use and which is slow to compile.

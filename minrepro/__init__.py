@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from minrepro.api import minimize
+    from minrepro.commands.result import Result
     from minrepro.model.errors import UsageError
-    from minrepro.workflow.session import Result
 
 __version__ = "0.1.0"
 __all__ = ["Result", "UsageError", "minimize"]

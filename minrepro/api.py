@@ -11,13 +11,13 @@ from typing import Any
 
 import cloudpickle
 
-from minrepro.capture.command import Command, find_python
+from minrepro.capture.command import Command
+from minrepro.commands.options import Options
+from minrepro.commands.result import Result
+from minrepro.commands.run import run_command
 from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
-from minrepro.workflow.options import Options
-from minrepro.workflow.progress import Progress
-from minrepro.workflow.run import run_command
-from minrepro.workflow.session import Result
+from minrepro.model.progress import Progress
 
 _DRIVER = """\
 import pickle, sys
@@ -34,10 +34,10 @@ def minimize(fn: Callable[..., object], /, *args: object, **options: Any) -> Res
     The options are those of `minrepro run`: `out`, `python`, `jobs`, `budget` (in seconds), `match`, `nan`,
     `compare`, `sync` and `rerun`. Raises `UsageError` on bad input.
     """
-    if options.get("out") is not None:
-        options["out"] = Path(options["out"])
-    chosen = Options(**options)
-    python = find_python(chosen.python) if chosen.python else sys.executable
+    chosen = Options.from_keywords(options)
+    if not callable(fn):
+        raise UsageError(f"minimize needs a function to call, and was given a {type(fn).__name__}.")
+    python = chosen.local_python() or sys.executable
     try:
         payload = cloudpickle.dumps((fn, args))
     except Exception as error:

@@ -1,48 +1,28 @@
 import compileall
+import contextlib
+import sys
+import textwrap
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from helpers import recording_of
 
-# End-to-end runs that would take `nox` past 20 minutes on two cores. Most repeat a path that a quicker test covers.
-SLOW = (
-    "test_a_fault_of_the_compiler_keeps_the_compile_region",
-    "test_a_keras_layer_that_fails_while_it_is_traced",
-    "test_a_kernel_that_fails_one_run_in_three",
-    "test_a_sharded_step_is_tried_on_one_device",
-    "test_case[jax_vit]",
-    "test_case[jax_volumes]",
-    "test_case[tensorflow_autoencoder]",
-    "test_case[tensorflow_probe]",
-    "test_case[tensorflow_textlines]",
-    "test_case[torch_denoiser]",
-    "test_case[torch_finetune]",
-    "test_inside_the_script[checkpoint]",
-    "test_jax_scripts.py::test_reduces[eigenvectors",
-    "test_jax_scripts.py::test_reduces[half_cholesky",
-    "test_jax_scripts.py::test_reduces[while_gradient",
-    "test_nan_finds_the_models_own_arithmetic[(weights.float() - 0.5)",
-    "test_nan_past_a_mask_inside_a_function",
-    "test_needs_and_workarounds_are_tested_statements",
-    "test_reduces_elsewhere_after_the_script_is_deleted[jax]",
-    "test_reduces_elsewhere_after_the_script_is_deleted[tensorflow]",
-    "test_started_by[accelerate]",
-    "test_started_by[uv]",
-    "test_stop_and_resume[SIGINT-recorded]",
-    "test_stop_and_resume[SIGKILL-recorded]",
-    "test_stop_and_resume[SIGTERM-reducing]",
-    "test_tensorflow_scripts.py::test_reduces[compiled_resize",
-    "test_tensorflow_scripts.py::test_reduces[embedding",
-    "test_tensorflow_scripts.py::test_reduces[keras_labels",
-    "test_tensorflow_scripts.py::test_reduces[pool_gradient",
-    "test_tensorflow_scripts.py::test_reduces[traced_concat",
-    "test_torch_scripts.py::test_reduces[cholesky",
-    "test_torch_scripts.py::test_reduces[ctc_penalty",
-    "test_torch_scripts.py::test_reduces[embedding",
-    "test_torch_scripts.py::test_reduces[half_fft",
-    "test_torch_scripts.py::test_reduces[lstm_state",
-    "test_torch_scripts.py::test_reduces[reflect_pad",
-    "test_torch_without_a_device",
-)
+from minrepro.engine.find import Found, find_failing
+from minrepro.engine.oracle import Oracle
+from minrepro.engine.programs import Programs
+from minrepro.engine.trials import Trials
+from minrepro.frameworks import framework_named
+from minrepro.model.budget import Budget
+from minrepro.model.failure import Failure
+from minrepro.model.progress import Progress
+from minrepro.model.report import Size
+from minrepro.model.threads import Threads
+from minrepro.reduce.problem import Problem
+from minrepro.symptoms import symptom_of
+from minrepro.trials.local import LocalRunner
+from minrepro.trials.outcome import Isolation
+from minrepro.trials.places import Place
 
 
 def pytest_sessionstart():
@@ -50,8 +30,50 @@ def pytest_sessionstart():
     compileall.compile_dir(Path(__file__).parent.parent / "minrepro", quiet=1)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(name in item.nodeid for name in SLOW):
-            item.add_marker(pytest.mark.slow)
+@pytest.fixture(scope="session")
+def threads():
+    with contextlib.closing(Threads()) as made:
+        yield made
+
+
+@pytest.fixture(scope="session")
+def shared_runner(tmp_path_factory, threads):
+    """One fork parent for each framework serves all the tests of ops."""
+    with contextlib.closing(LocalRunner(sys.executable, Place(tmp_path_factory.mktemp("scratch")), jobs=2)) as runner:
+        yield runner
+
+
+@dataclass
+class Reduced:
+    code: str
+    size: Size
+    failure: Failure
+    error: str  # of the result, in a new fork
+
+
+@pytest.fixture
+def reduce_op(shared_runner, threads, tmp_path):
+    """Traces a script, given as a path or as text, and reduces its failure. The gate has tests of its own."""
+
+    def reduce(script, env=None, **options):
+        if isinstance(script, str):
+            (tmp_path / "train.py").write_text(textwrap.dedent(script))
+        recording = recording_of("train.py" if isinstance(script, str) else script, cwd=tmp_path, env=env, **options)
+        framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
+        trials = Trials(shared_runner, threads, Budget(), Progress())
+        subject = Programs(framework, symptom, trials)
+        oracle = Oracle(trials, subject, symptom)
+        found = find_failing(framework.guesses(recording, symptom.is_raised), oracle)
+        assert isinstance(found, Found), found
+        subject.start_from(found.guess)
+        subject.isolation(found.guess.program, Isolation.WARM)
+        problem = Problem(found.guess.program, subject, oracle, threads, trials.budget)
+        problem.reduce({})
+        problem.refresh()
+        best = problem.best
+        error = oracle.run(best, Isolation.FORK).summary
+        return Reduced(
+            subject.render(best).source, subject.measure(best), subject.placed(best, recording.failure), error
+        )
+
+    return reduce

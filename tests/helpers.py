@@ -8,11 +8,13 @@ import subprocess
 import sys
 import textwrap
 import time
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from minrepro.model import archive
+from minrepro.model.recording import Recording
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 HAS_GPU = shutil.which("nvidia-smi") is not None and subprocess.run(["nvidia-smi"], capture_output=True).returncode == 0
@@ -72,14 +74,15 @@ def library(folder, **modules):
     return {"PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH"))))}
 
 
-def recorded_failure(*command, cwd, **options):
-    """The failure in the recording that `trace` writes, or None if it writes none."""
-    done = minrepro("trace", *command, cwd=cwd, out="crash.minrepro", **options)
-    if not done.out.exists():
+def recording_of(*command, cwd, match=None, nan=False, **options):
+    """The recording that `trace` writes, with values, or None if it writes none."""
+    watch = ["--match", match] if match else ["--nan"] if nan else []
+    done = minrepro("trace", "--with-values", *watch, *command, cwd=cwd, out="crash.minrepro", **options)
+    written = sorted(Path(cwd).glob("crash*.minrepro"))
+    if not written:
         assert "no recording was written" in done.stderr, done.stderr[-3000:]
         return None
-    with zipfile.ZipFile(done.out) as file:
-        return json.loads(file.read("recording.json"))["content"]["failure"]
+    return min((archive.read(path, Recording) for path in written), key=lambda recording: recording.time)
 
 
 def wait_until(condition, seconds=120):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import os
 import re
-import signal
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,29 +11,34 @@ from typing import Any
 from minrepro.capture.events import RaisedError
 from minrepro.capture.launch import Run
 from minrepro.capture.process import Process
-from minrepro.model.failure import Failure, exit_failure
+from minrepro.model.failure import Failure, exit_failure, signal_failure
 from minrepro.model.messages import (
     fatal_line,
     headline,
     is_sticky,
     matching_line,
+    printable,
     unwrapped,
     with_kernel_assertion,
     without_log_prefix,
 )
 from minrepro.model.recording import Recording
 from minrepro.probe import layout
+from minrepro.probe.protocol import ErrorEnding, ProcessDescription
 
 # What the other ranks say once one has gone.
 _PEER_LOST = re.compile(
     r"Connection (reset|closed|refused)|Broken pipe|Socket closed|remote process exited|collective operation timeout"
     r"|DataLoader worker .* (killed|exited)|terminated with (signal|exit code)|FAILED\n"
 )
-_CALLS_BEFORE_EXIT = 3  # a handler that logs an error and exits makes hardly any
+# Any other signal was sent from outside.
+_CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
 
 
 @dataclass(frozen=True)
 class Blame:
+    """A failure, with the process and the call that it came from where those are known."""
+
     process: Process | None
     failure: Failure
     time: float = 0.0
@@ -62,11 +67,11 @@ def _quoted_error(messages: list[str], processes: list[Process]) -> Blame | None
     return None
 
 
-def _of_exception(process: Process, processes: list[Process]) -> Blame:
-    chain, ended = process.ending["chain"], process.ending["time"]
+def _of_exception(process: Process, ending: ErrorEnding, processes: list[Process]) -> Blame:
+    chain, ended = ending["chain"], ending["time"]
     errors = {error.serial: error for error in process.records.errors}
     for link in chain:
-        if link["serial"] in errors:
+        if link["serial"] is not None and link["serial"] in errors:
             return _quoted_error([link["message"]], [process]) or _of_error(process, errors[link["serial"]])
     if quoted := _quoted_error([link["message"] for link in chain], processes):
         return quoted
@@ -80,31 +85,55 @@ def _of_exception(process: Process, processes: list[Process]) -> Blame:
     return Blame(process, failure, ended, in_framework=bool(from_framework) or is_sticky(link["message"]))
 
 
-def _of_signal(process: Process | None, name: str, when: float, run: Run) -> Blame:
+def _of_signal(process: Process | None, failure: Failure, when: float) -> Blame:
     serial = None
     if process is not None:
         records = process.records
         running = [e.serial for e in records.events.values() if not e.finished and e.serial not in records.left]
         serial = running[-1] if running else None
-    is_crash = name not in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGPIPE")
-    failure = Failure("signal", name, fatal_line(run.stderr))
-    return Blame(process, failure, when, serial, in_framework=process is not None and is_crash)
+    return Blame(process, failure, when, serial, in_framework=process is not None and failure.type in _CRASHES)
+
+
+def _of_ending(process: Process, ending: ErrorEnding, processes: list[Process], run: Run) -> Blame | None:
+    """Return the error that the probe saw, if the way in which the run ended bears it out."""
+    evidence = ending["evidence"]
+    if evidence == "uncaught":
+        is_ours = run.was_interrupted and ending["chain"][0]["type"] == "KeyboardInterrupt"
+        return None if is_ours else _of_exception(process, ending, processes)
+    if evidence == "failed a test":
+        return _of_exception(process.as_set_aside(), ending, processes)
+    if process.fatal_signal or run.status < 0 or run.was_interrupted:
+        return None
+    if evidence == "printed":
+        return _of_exception(process.as_set_aside(), ending, processes)
+    # A plain error that led to an exit, such as a bad argument, is better named by the script's own message.
+    blame = _of_exception(process, ending, processes)
+    return blame if blame.in_framework else None
+
+
+def _shown_on_stderr(process: Process, run: Run) -> Blame | None:
+    """Return the last error of a call, if a traceback in any format ends with it or the script's last words are it."""
+    errors = process.records.errors
+    if not errors or run.status < 0 or run.was_interrupted or not (line := headline(errors[-1].message)):
+        return None
+    before, found, after = printable(run.stderr).rpartition(line)
+    is_in_traceback = "Traceback (most recent call last)" in before and before.endswith(f"{errors[-1].type}: ")
+    ran_on = max(process.records.events, default=0) > errors[-1].serial
+    is_last = not ran_on and set(after.splitlines()[1:]) <= {"", *errors[-1].message.splitlines()}
+    return _of_error(process, errors[-1]) if found and (is_in_traceback or is_last) else None
 
 
 def _of_process(process: Process, processes: list[Process], run: Run) -> Blame | None:
-    ending = process.ending
-    if ending.get("kind") == "exception":
-        return _of_exception(process, processes)
-    if ending:
-        details = ending["details"]
-        failure = Failure(ending["kind"], "", without_log_prefix(ending["message"]), pattern=details.get("pattern"))
-        return Blame(process, failure, ending["time"], ending["serial"], details=details)
+    if finding := process.finding:
+        details = finding["details"]
+        failure = Failure(finding["kind"], "", without_log_prefix(finding["message"]), pattern=details.get("pattern"))
+        return Blame(process, failure, finding["time"], finding["serial"], details=details)
+    if process.ending and (blame := _of_ending(process, process.ending, processes, run)):
+        return blame
     if process.fatal_signal:
-        return _of_signal(process, *process.fatal_signal, run)
-    errors, serials = process.records.errors, process.records.events
-    if errors and max(serials, default=0) - errors[-1].serial <= _CALLS_BEFORE_EXIT and run.status > 0:
-        return _of_error(process, errors[-1])
-    return None
+        name, when = process.fatal_signal
+        return _of_signal(process, Failure("signal", name, fatal_line(run.stderr)), when)
+    return _shown_on_stderr(process, run) if process.ending is None else None
 
 
 def _busiest(processes: list[Process]) -> Process | None:
@@ -122,24 +151,36 @@ def find_blames(run: Run, pattern: str | None = None) -> list[Blame]:
         if pattern is not None and (line := matching_line(pattern, run.stderr)) is not None:  # after the last op
             busiest = _busiest(processes)
             return [Blame(busiest, Failure("match", "", line, pattern=pattern), in_framework=busiest is not None)]
-        if run.status == 0:
+        if run.status == 0 and not run.was_interrupted:
             return []
     found = [blame for process in processes if (blame := _of_process(process, processes, run))]
     if found:
         found.sort(key=lambda blame: (is_peer_lost(blame.failure), not blame.in_framework, blame.time))
         return [replace(b, failure=replace(b.failure, message=_full_message(b.failure, run))) for b in found]
+    if run.was_interrupted:
+        return []
     if run.status < 0:
-        return [_of_signal(_busiest(processes), signal.Signals(-run.status).name, time.time(), run)]
+        return [_of_signal(_busiest(processes), signal_failure(-run.status, run.stderr), time.time())]
     # Native code that gives up may exit without a signal.
     busiest = _busiest(processes) if fatal_line(run.stderr) else None
     return [Blame(busiest, exit_failure(run.status, run.stderr), time.time(), in_framework=busiest is not None)]
+
+
+def survived_error(run: Run) -> Failure | None:
+    """Return the last error of a framework call in any process, for a run that is blamed on something else."""
+    errors = [(process, error) for process in Process.all_in(run.journal) for error in process.records.errors]
+    if not errors:
+        return None
+    process, error = max(errors, key=lambda pair: pair[1].time)
+    event = process.records.events.get(error.serial)
+    return replace(_of_error(process, error).failure, location=event.call.location if event else None)
 
 
 def _full_message(failure: Failure, run: Run) -> str:
     return with_kernel_assertion(failure.message, run.stderr)
 
 
-def _variables(description: dict[str, Any]) -> dict[str, str]:
+def _variables(description: ProcessDescription) -> dict[str, str]:
     """As they were at import. XLA reads its flags only at the first computation, so a script may set them later."""
     late = {name: value for name, value in description["late_env"].items() if name == "XLA_FLAGS"}
     return {**description["env"], **late}
@@ -172,6 +213,7 @@ def make_recording(blame: Blame, run: Run) -> Recording | None:
         graphs={key: graph for key in keys if (graph := process.graph(key)) is not None},
         values=process.values(),
         env=_variables(description),
+        device_env={k: v for k, v in description["device_env"].items() if os.environ.get(k) != v},
         environment={k: v for k, v in description["environment"].items() if k.removesuffix("lib") not in others},
         free_bytes=tuple(records.free_bytes),
         details=blame.details,

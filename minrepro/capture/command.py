@@ -38,6 +38,8 @@ def _has_framework() -> bool:
 
 @dataclass(frozen=True)
 class Command:
+    """What the user asked to run."""
+
     argv: tuple[str, ...]
     python: str | None = None  # None where a launcher chooses it
     script: Path | None = None

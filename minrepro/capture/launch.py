@@ -8,15 +8,20 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from minrepro.capture.command import Command
+from minrepro.capture.lingering import Lingering, family_of
 from minrepro.capture.relay import Relay
 from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
+from minrepro.model.threads import Threads
 from minrepro.probe import layout
+from minrepro.probe.protocol import ProbeOptions
 
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_S = 0.05
@@ -26,10 +31,13 @@ _CHECKPOINT_S = 25.0  # a script may save its state when told to stop; scheduler
 
 @dataclass(frozen=True)
 class Run:
+    """How the command ended, and where its probes wrote."""
+
     status: int  # negative for a signal
     stderr: str  # its end
     seconds: float
     journal: Path
+    was_interrupted: bool = False  # by the user, so the status says nothing about the script
 
 
 def attach_variables(journal: Path) -> dict[str, str]:
@@ -37,21 +45,13 @@ def attach_variables(journal: Path) -> dict[str, str]:
     return {"PYTHONPATH": path, layout.JOURNAL_VARIABLE: str(journal)}
 
 
-def _descendants(pid: int) -> list[int]:
-    children: list[int] = []
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            children += map(int, listing.read_text().split())
-    return [*children, *(descendant for child in children for descendant in _descendants(child))]
-
-
 def _stop(process: subprocess.Popen[bytes], grace: float) -> None:
     """The command shares our process group, so that it can read the terminal. Its processes are found one by one."""
-    family = [process.pid, *_descendants(process.pid)]
+    family = family_of(process.pid)
     for number in (signal.SIGTERM, signal.SIGKILL):
-        for pid in family:
-            with contextlib.suppress(OSError):
-                os.kill(pid, number)
+        for member in family:
+            with contextlib.suppress(psutil.Error):
+                member.send_signal(number)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(grace)
 
@@ -63,15 +63,23 @@ def _forward(process: subprocess.Popen[bytes], number: int) -> None:
     process.send_signal(number)
 
 
+def _has_exited(process: subprocess.Popen[bytes], within: float) -> bool:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(within)
+    return process.returncode is not None
+
+
 def launch(
     command: Command,
     journal: Path,
-    options: Mapping[str, object],
-    budget: Budget,
+    options: ProbeOptions,
+    threads: Threads,
+    notify: Callable[[str], None],
+    budget: Budget | None = None,
     while_running: Callable[[], None] = lambda: None,
     stdout: int | None = None,
-    forward_signals: bool = False,
 ) -> Run:
+    """Run the command to its end. Without a `budget` the job is not ours to stop, and signals are passed on to it."""
     journal.mkdir()
     (journal / layout.OPTIONS).write_text(json.dumps(options))
     relay, started = Relay(journal / layout.STDERR if options.get("match") else None), time.monotonic()
@@ -80,19 +88,23 @@ def launch(
         process = subprocess.Popen(command.argv, env=env, stdout=stdout, stderr=relay.writer, close_fds=False)
     except OSError as error:
         raise UsageError(f"Cannot run {command.argv[0]}: {error.strerror}.") from error
-    relay.start()
-    for number in _FORWARDED if forward_signals else ():
-        signal.signal(number, lambda number, _: _forward(process, number))
+    relay.start(threads)
+    if budget is None:
+        for number in _FORWARDED:
+            signal.signal(number, lambda number, _: _forward(process, number))
+    lingering, grace = Lingering(journal, process.pid, notify), _GRACE_S
     try:
-        while not budget.stopped and not (journal / layout.STOP).exists():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(_POLL_S)
+        while not _has_exited(process, _POLL_S) and not (journal / layout.STOP).exists():
+            if budget is not None and budget.is_interrupted:
+                grace = _CHECKPOINT_S
+                _has_exited(process, within=1)  # Ctrl-C has reached the command too
+                break
+            if lingering.is_stuck() and budget is not None:
+                notify("It has been idle ever since, so it is stopped now.")
                 break
             while_running()
-        if budget.stopped:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(1)  # Ctrl-C has reached the command too
     finally:
         if process.poll() is None:
-            _stop(process, _CHECKPOINT_S if budget.stopped else _GRACE_S)
-    return Run(process.wait(), relay.finish(), time.monotonic() - started, journal)
+            _stop(process, grace)
+    was_interrupted = budget is not None and budget.is_interrupted
+    return Run(process.wait(), relay.finish(), time.monotonic() - started, journal, was_interrupted)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import mmap
 import re
 from functools import cached_property
@@ -11,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from minrepro.capture.events import Records, read_records
+from minrepro.capture.events import Records, read_records, recent, whole_lines
 from minrepro.model.tensor import Data
+from minrepro.model.wire import received
 from minrepro.probe import layout, ring
+from minrepro.probe.protocol import ErrorEnding, Finding, ProcessDescription, ValuesHeader
 
 _SIGNAL_NAMES = {
     "Segmentation fault": "SIGSEGV",
@@ -25,12 +26,20 @@ _SIGNAL_NAMES = {
 
 
 class Process:
-    def __init__(self, folder: Path) -> None:
+    """Reads the folder of one traced process. Each file is read once."""
+
+    def __init__(self, folder: Path, journal_folder: Path | None = None) -> None:
         self.folder = folder
+        self._journal_folder = journal_folder or folder
 
     @staticmethod
     def all_in(journal: Path) -> list[Process]:
         return [Process(path.parent) for path in sorted(journal.glob(f"process-*/{layout.PROCESS}"))]
+
+    def as_set_aside(self) -> Process:
+        """Return this process as it was at an error that it outlived."""
+        aside = self.folder / layout.SET_ASIDE
+        return Process(self.folder, aside) if aside.is_dir() else self
 
     def _text(self, name: str) -> str:
         try:
@@ -39,20 +48,28 @@ class Process:
             return ""
 
     @cached_property
-    def description(self) -> dict[str, Any]:
-        return dict(json.loads(self._text(layout.PROCESS)))
+    def description(self) -> ProcessDescription:
+        return received(ProcessDescription, self._text(layout.PROCESS))
+
+    @property
+    def pid(self) -> int:
+        return self.description["pid"]
 
     @cached_property
-    def ending(self) -> dict[str, Any]:
-        return dict(json.loads(self._text(layout.ENDING) or "{}"))
+    def ending(self) -> ErrorEnding | None:
+        return received(ErrorEnding, text) if (text := self._text(layout.ENDING)) else None
+
+    @cached_property
+    def finding(self) -> Finding | None:
+        return received(Finding, text) if (text := self._text(layout.FINDING)) else None
 
     @cached_property
     def records(self) -> Records:
-        path = self.folder / layout.RING
-        return read_records(ring.read_lines(str(path)) if path.exists() else [])
+        path = self._journal_folder / layout.RING
+        return read_records(recent(ring.read_lines(str(path))) if path.exists() else [])
 
     def distinct(self) -> Records:
-        return read_records(self._text(layout.DISTINCT).encode().splitlines(), recent_only=False)
+        return read_records(whole_lines(self._text(layout.DISTINCT).encode()))
 
     @property
     def tracer_log(self) -> str:
@@ -66,20 +83,17 @@ class Process:
         return (name, (self.folder / layout.FAULT).stat().st_mtime) if name else None
 
     def graph(self, key: str) -> Any:
-        try:
-            return json.loads(self._text(f"graph-{key}"))
-        except ValueError:
-            return None
+        """Return a recorded graph, or None if newer ones have pushed it out."""
+        path = self._journal_folder / f"graph-{key}"
+        return received(dict[str, Any], path.read_bytes()) if path.exists() else None
 
     def values(self) -> dict[str, Data]:
         found = {}
-        for path in self.folder.glob("values-*"):
-            try:
-                with path.open("rb") as file:  # mapped, since most reductions never look at the values
-                    header, content = file.readline(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                form = json.loads(header)
+        for path in self._journal_folder.glob("values-*"):
+            with path.open("rb") as file:  # mapped, since most reductions never look at the values
+                header, content = file.readline(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            form = received(ValuesHeader, header)
+            if form["dtype"] in np.sctypeDict:  # numpy has no complex32, for one
                 array = np.frombuffer(content, form["dtype"], offset=len(header)).reshape(form["shape"])
-            except (ValueError, TypeError):
-                continue
-            found[path.name.removeprefix("values-")] = Data(array)
+                found[path.name.removeprefix("values-")] = Data(array)
         return found

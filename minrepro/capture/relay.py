@@ -6,10 +6,14 @@ import contextlib
 import os
 import select
 import threading
+from concurrent.futures import Future, wait
 from pathlib import Path
+
+from minrepro.model.threads import Threads
 
 TAIL_BYTES = 1 << 20
 _FILE_LIMIT_BYTES = 64 << 20
+_LAST_OUTPUT_S = 2.0  # a process that the command left behind may never stop writing
 
 
 def _open_channel() -> tuple[int, int]:
@@ -38,16 +42,17 @@ class Relay:
             self._reader = os.open(file, os.O_RDWR)
         self._tail = bytearray()
         self._ending = threading.Event()
-        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._is_abandoned = False
+        self._pumping: list[Future[None]] = []
 
-    def start(self) -> None:
+    def start(self, threads: Threads) -> None:
         """Call once the command holds `writer`."""
         os.close(self.writer)
-        self._thread.start()
+        self._pumping.append(threads.start(self._pump))
 
     def _pump(self) -> None:
         # A process that the command left behind may hold the channel open, so the end of file cannot be awaited.
-        while True:
+        while not self._is_abandoned:
             if not select.select([self._reader], [], [], 0.02)[0]:
                 if self._ending.is_set():
                     return
@@ -79,7 +84,7 @@ class Relay:
 
     def finish(self) -> str:
         self._ending.set()
-        self._thread.join(timeout=2)
-        if not self._thread.is_alive():
+        if wait(self._pumping, timeout=_LAST_OUTPUT_S).done:
             os.close(self._reader)
+        self._is_abandoned = True
         return self._tail.decode(errors="replace")

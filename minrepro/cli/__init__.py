@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import gc
-import io
 import sys
 
 import click
@@ -16,6 +15,7 @@ from minrepro.cli.from_log import from_log
 from minrepro.cli.gist import gist as gist_command
 from minrepro.cli.recordings import reduce, trace
 from minrepro.cli.run import run
+from minrepro.cli.streams import guard_streams
 
 
 @click.group(
@@ -30,9 +30,7 @@ def main() -> None:
     # A recording is some hundred thousand small objects without cycles. Collecting them took most of a second.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a C locale cannot print every character
+    guard_streams()
 
 
 for command in (run, trace, reduce, from_log, gist_command, check, doctor):

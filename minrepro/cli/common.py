@@ -18,6 +18,8 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 
 
 class BadInput(click.ClickException):
+    """Ends the command with one message and exit status 2."""
+
     exit_code = 2
 
 

@@ -30,7 +30,7 @@ def check(ctx: click.Context, script: Path, pythons: tuple[str, ...], cudnn: Pat
     from rich.text import Text
 
     from minrepro.capture.command import find_python
-    from minrepro.workflow import check as checking
+    from minrepro.commands import check as checking
 
     with interruptible() as budget:
         rows = checking.check(script, [find_python(name) for name in pythons or (None,)], cudnn, budget)
@@ -53,19 +53,15 @@ def check(ctx: click.Context, script: Path, pythons: tuple[str, ...], cudnn: Pat
 def doctor(ctx: click.Context, python: str | None, as_json: bool) -> None:
     """Check this machine's GPU stack, for each installed framework. Exits 1 if one is broken."""
     from minrepro.capture.command import find_python
-    from minrepro.workflow import environment
+    from minrepro.commands.doctor import doctor as examine
 
     with interruptible() as budget:
-        checkups = environment.doctor(find_python(python), budget)
+        checkups = examine(find_python(python), budget)
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(checkup) for checkup in checkups], indent=2))
-    for checkup in [] if as_json else checkups:
-        lines = [
-            checkup.error,
-            *(note.text for note in checkup.findings),
-            *(f"Fix: {fix.text}" for fix in checkup.fixes),
-        ]
-        click.echo(
-            printable("\n  ".join([f"{checkup.framework} {checkup.version}: {checkup.status}", *filter(None, lines)]))
-        )
+    else:
+        for checkup in checkups:
+            lines = [f"{checkup.framework} {checkup.version}: {checkup.status}", checkup.error]
+            lines += [*(note.text for note in checkup.findings), *(f"Fix: {fix.text}" for fix in checkup.fixes)]
+            click.echo(printable("\n  ".join(filter(None, lines))))
     ctx.exit(int(any(checkup.status == "broken" for checkup in checkups)))

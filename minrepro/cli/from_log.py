@@ -39,12 +39,12 @@ def from_log(ctx: click.Context, /, file: str, no_run: bool, **values: Any) -> N
     Reads XLA, TensorFlow, PyTorch and cuDNN logs. Also writes reply.md, which asks the reporter for what is missing.
     """
     from minrepro.cli.terminal import report_on
-    from minrepro.workflow import from_log as workflow
+    from minrepro.commands.from_log import from_log as rebuild
 
     text = _read(file)
     if values["ray"] is not None:
         raise BadInput("--ray works with run and reduce. A log is rebuilt on this machine.")
     result = report_on(
-        lambda options, progress, budget: workflow.from_log(text, options, progress, budget, run=not no_run), values
+        lambda options, progress, budget: rebuild(text, options, progress, budget, run=not no_run), values
     )
     ctx.exit(result.report.exit_code)

@@ -49,6 +49,6 @@ reduction_options: Callable[[Any], Any] = _group(
     ),
     click.option("--ray", metavar="ADDRESS", help="Run trials on a Ray cluster. `auto` joins a running one."),
     click.option("--quiet", is_flag=True, help="Print only the result."),
-    click.option("--verbose", is_flag=True, help="Print how each trial ended."),
+    click.option("--verbose", is_flag=True, help="Print how each trial ended, and what each pass cost."),
     json_option,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -27,15 +28,15 @@ def trace(ctx: click.Context, /, out: Path, with_values: bool, **values: Any) ->
     import resource
 
     from minrepro.cli.terminal import Terminal
-    from minrepro.workflow import recordings
-    from minrepro.workflow.options import Options
+    from minrepro.commands.options import Options
+    from minrepro.commands.trace import trace as record
 
     with interruptible():
         options = Options(**values)
-        status = recordings.trace(wrapped_command(ctx, options.python), out, options, with_values, Terminal())
+        status = record(wrapped_command(ctx, options), out, options, with_values, Terminal())
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        if -status != signal.SIGKILL:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler, nor do the two signals that the C library keeps
             signal.signal(-status, signal.SIG_DFL)
         os.kill(os.getpid(), -status)
     ctx.exit(status)
@@ -46,11 +47,12 @@ def trace(ctx: click.Context, /, out: Path, with_values: bool, **values: Any) ->
     "paths", metavar="(RECORDING... | DIR)", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path)
 )
 @click.option("--allow-import", "libraries", multiple=True, metavar="NAME", help="Let the recording call this library.")
+@click.option("--source", is_flag=True, help="Run the code of a stopped --source folder that was copied here.")
 @reduction_options
 @click.pass_context
 def reduce(ctx: click.Context, /, paths: tuple[Path, ...], libraries: tuple[str, ...], **values: Any) -> None:
     """Reduce a recording, without the script or its data. Given an output folder, go on where it stopped."""
     from minrepro.cli.terminal import report_on
-    from minrepro.workflow.recordings import reduce_recordings
+    from minrepro.commands.reduce import reduce_recordings
 
     ctx.exit(report_on(lambda *context: reduce_recordings(paths, libraries, *context), values).report.exit_code)

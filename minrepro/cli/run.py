@@ -11,6 +11,7 @@ from minrepro.cli.options import reduction_options, watch_options
 
 if TYPE_CHECKING:
     from minrepro.capture.command import Command
+    from minrepro.commands.options import Options
 
 
 class WrapsCommand(click.Command):
@@ -29,16 +30,16 @@ class WrapsCommand(click.Command):
         return ["[OPTIONS]", "(SCRIPT | -m MODULE | -- COMMAND)", "[ARGS]..."]
 
 
-def wrapped_command(ctx: click.Context, python: str | None) -> Command:
+def wrapped_command(ctx: click.Context, options: Options) -> Command:
     from minrepro.capture.command import Command, find_python
 
     match ctx.meta["command"]:
         case ["--", *argv] if argv and not argv[0].endswith((".py", ".ipynb")):
             return Command.for_launcher(argv)
         case ["-m", module, *arguments]:
-            return Command.for_module(module, arguments, find_python(python))
+            return Command.for_module(module, arguments, options.local_python() or find_python(None))
         case ["--", script, *arguments] | [script, *arguments] if script not in ("--", "-m"):
-            return Command.for_script(script, arguments, find_python(python))
+            return Command.for_script(script, arguments, options.local_python() or find_python(None))
     raise click.UsageError("Name a script, -m MODULE, or -- COMMAND.", ctx)
 
 
@@ -54,9 +55,9 @@ def wrapped_command(ctx: click.Context, python: str | None) -> Command:
 def run(ctx: click.Context, /, gist: bool, public: bool, yes: bool, **values: Any) -> None:
     """Run a script once, and reduce its failure to a minimal script."""
     from minrepro.cli.terminal import report_on
-    from minrepro.workflow.run import run_command
+    from minrepro.commands.run import run_command
 
-    result = report_on(lambda *context: run_command(wrapped_command(ctx, values["python"]), *context), values)
+    result = report_on(lambda options, *context: run_command(wrapped_command(ctx, options), options, *context), values)
     if gist and result.report.failure is not None and result.report.stopped != "interrupted":
         share(result.folder, public, yes, to_stderr=values["as_json"])
     ctx.exit(result.report.exit_code)

@@ -10,15 +10,17 @@ from typing import Any
 import click
 from rich.console import Console
 from rich.live import Live
+from rich.table import Column, Table
 from rich.text import Text
 
 from minrepro.cli.common import interruptible
+from minrepro.commands.options import Options
+from minrepro.commands.result import Result
 from minrepro.model.budget import Budget
 from minrepro.model.messages import printable
+from minrepro.model.progress import Progress
+from minrepro.model.report import Report, Size
 from minrepro.report.folder import REPORT
-from minrepro.workflow.options import Options
-from minrepro.workflow.progress import Progress
-from minrepro.workflow.session import Result
 
 _PLAIN_INTERVAL_S = 2.0
 
@@ -30,8 +32,10 @@ def _counted(number: int, noun: str) -> str:
 class Terminal(Progress):
     """One line that updates on a terminal, and plain lines elsewhere. Silent while the user's script runs."""
 
-    def __init__(self, verbose: bool = False, quiet: bool = False) -> None:
-        self._verbose = verbose
+    def __init__(self, verbose: bool = False, quiet: bool = False, shows_script: bool = True) -> None:
+        self._verbose = self._shows_passes = verbose
+        self._shows_script = shows_script
+        self._output = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._live: Live | None = None
         self._started = self._printed_at = time.monotonic()
@@ -69,8 +73,9 @@ class Terminal(Progress):
             self._live = Live(console=self._console, get_renderable=self._status, transient=True, redirect_stdout=False)
             self._live.start()
 
-    def size(self, calls: int, elements: int) -> None:
-        self._size = f"{_counted(calls, 'call')}, {_counted(elements, 'element')}"
+    def size(self, size: Size) -> None:
+        calls = f"{_counted(size.ops, 'call')}, {_counted(size.elements, 'element')}"
+        self._size = calls if size.lines is None else _counted(size.lines, "line")
 
     def trial(self, summary: str) -> None:
         self._trials += 1
@@ -79,6 +84,12 @@ class Terminal(Progress):
         if self._phase and self._live is None and time.monotonic() > self._printed_at + _PLAIN_INTERVAL_S:
             self._print_status()
 
+    def script(self, source: str) -> None:
+        if self._shows_script:
+            self._stop_live()
+            self._shows_script = False
+            self._output.print(f"\n{printable(source)}")
+
     def notice(self, text: str) -> None:
         self._console.print(f"minrepro: {printable(text)}")
 
@@ -86,11 +97,19 @@ class Terminal(Progress):
         self._stop_live()
         return sys.stdin.isatty() and sys.stderr.isatty() and click.confirm(question, err=True)
 
+    def passes(self, report: Report) -> None:
+        if self._shows_passes and report.passes:
+            table = Table(
+                "Pass", *(Column(name, justify="right") for name in ("Trials", "Successes", "Seconds")), box=None
+            )
+            for count in report.passes:
+                table.add_row(count.name, str(count.trials), str(count.successes), f"{count.seconds:.2f}")
+            self._console.print(table)
+
     def summary(self, result: Result) -> None:
-        console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-        report = result.report
+        console, report = self._output, result.report
         if result.source is not None:
-            console.print(f"\n{printable(result.source)}")
+            self.script(result.source)
         for label, notes in (("Needs", report.needs), ("Avoided by", report.workarounds), ("", report.findings)):
             for note in notes:
                 console.print(printable(f"{label}: {note.text}" if label else note.text))
@@ -106,8 +125,10 @@ class Terminal(Progress):
 def report_on(work: Callable[[Options, Progress, Budget], Result], values: Mapping[str, Any]) -> Result:
     """Run a reduction with the command line's options, show its progress and print its result."""
     chosen = {name: value for name, value in values.items() if name not in ("verbose", "quiet", "as_json")}
-    with interruptible(chosen["budget"]) as budget, Terminal(values["verbose"], values["quiet"]) as terminal:
+    terminal = Terminal(values["verbose"], values["quiet"], shows_script=not values["as_json"])
+    with interruptible(chosen["budget"]) as budget, terminal:
         result = work(Options(**chosen, stdout_is_ours=values["as_json"]), terminal, budget)
+    terminal.passes(result.report)
     if values["as_json"]:
         click.echo((result.folder / REPORT).read_text(), nl=False)
     else:

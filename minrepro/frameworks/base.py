@@ -4,17 +4,27 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Protocol
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
 
-from minrepro.frameworks.site import NoRule, Site
-from minrepro.model.dials import Dials
+from minrepro.frameworks.call_view import CallView, NoRule
+from minrepro.frameworks.writer import Writer
+from minrepro.model.guess import Guess
 from minrepro.model.program import Call, Program
 from minrepro.model.recording import Recording
 from minrepro.model.script import Script
-from minrepro.reduce.interfaces import Rules
-from minrepro.reduce.tensors import on_cpu
+from minrepro.model.size_parameters import SizeParameters
+from minrepro.model.tensor import Tensor
+from minrepro.reduce.program.rules import Rules
+from minrepro.reduce.program.tensors import on_cpu
+
+if TYPE_CHECKING:
+    from minrepro.frameworks.workarounds import Workaround
+
+ProgramGuess = Guess[Program]
+CheckLines = Callable[[Writer], list[str]]  # writes all of a script that follows its imports
 
 # Families in the order in which they are likely to be a culprit, each with the words that name its members.
 _FAMILIES = {
@@ -47,49 +57,71 @@ def likeliest_culprit(program: Program) -> Call:
     return min(reversed(calls), key=lambda call: order.index(family_of(call)) if is_heavy(call) else len(order))
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One rung of the ladder: a Program that may show the recorded failure."""
-
-    description: str
-    program: Program
-    op: str | None = None  # the family that failed, where that is known
-    stateful: bool = False  # relies on what an earlier call left behind, so no warm worker may run it
-
-
 class OpRules(Protocol):
     """A framework's `rules` module. Either function may raise NoRule."""
 
-    def dials(self, site: Site) -> Iterator[Dials]: ...
+    def size_parameters(self, view: CallView) -> Iterator[SizeParameters]: ...
 
-    def rewrites(self, site: Site) -> Iterator[Program | None]: ...
+    def rewrites(self, view: CallView) -> Iterator[Program | None]: ...
 
 
 class Framework(Rules, abc.ABC):
+    """All that the rest of minrepro knows about one framework."""
+
     name: str
     op_rules: OpRules
+    writer: type[Writer]
+    distributions: str  # a pattern for the names under which it is installed
+    related_packages: str  # a pattern for those whose versions a bug report should list
+    open_device: str | None = None  # a statement that makes the GPU's context, and allocates nothing
     compiles_each_trial = False  # then trials are slow, and many should run at once
     caches_plans_per_thread = False
 
-    def dials(self, program: Program, index: int) -> Iterator[Dials]:
+    def size_parameters(self, program: Program, index: int) -> Iterator[SizeParameters]:
         with contextlib.suppress(NoRule):
-            yield from self.op_rules.dials(Site(program, index))
+            yield from self.op_rules.size_parameters(CallView(program, index))
 
     def rewrites(self, program: Program, index: int) -> Iterator[Program | None]:
         with contextlib.suppress(NoRule):
-            yield from self.op_rules.rewrites(Site(program, index))
+            yield from self.op_rules.rewrites(CallView(program, index))
 
     @abc.abstractmethod
-    def attempts(self, recording: Recording) -> Iterator[Attempt]:
-        """From the smallest guess to the widest."""
+    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        """Yield Programs that may show the failure, the smallest first. `was_raised` says that it was an exception."""
 
     @abc.abstractmethod
     def whole_step(self, recording: Recording) -> Program:
         """The step that failed, as a measure of where the reduction started."""
 
     @abc.abstractmethod
-    def render(self, program: Program, observe: bool = False) -> Script:
-        """With `observe`, the script reports the results of each call to the worker."""
+    def smoke_test(self, on_gpu: bool) -> str:
+        """Return the lines of one small convolution, which name the framework only by its own name."""
+
+    @abc.abstractmethod
+    def trivial_call(self) -> Call:
+        """Return a call on the input `x` that any sound installation accepts."""
+
+    @abc.abstractmethod
+    def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
+        """Say whether a call from a stranger's recording is a plain tensor operation, and so may be run."""
+
+    @abc.abstractmethod
+    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
+        """Yield the changes that may steer this program away from a faulty kernel."""
+
+    def render(self, program: Program, check_lines: CheckLines | None = None, observe: bool = False) -> Script:
+        """Write the script. With `observe`, it reports the results of each call to the worker."""
+        writer = self.writer(program, observe)
+        script = writer.script(check_lines(writer) if check_lines else writer.plain_lines())
+        return replace(script, preallocates=program.on_gpu and self.preallocates({**os.environ, **program.env}))
+
+    def trivial_program(self, on_gpu: bool, env: Mapping[str, str]) -> Program:
+        x = Tensor((1,), device="cuda" if on_gpu else "cpu")
+        return Program({"x": x}, (self.trivial_call(),), env=dict(env))
+
+    def preallocates(self, env: Mapping[str, str]) -> bool:
+        """Say whether a process with these variables takes most of the GPU's memory at its first op."""
+        return False
 
     def shape_only(self, program: Program) -> Script | None:
         """A script that checks the forward calls without running a kernel."""

@@ -1,13 +1,13 @@
-"""The geometry of a convolution, as dials. Each framework maps its own layout and arguments onto it."""
+"""The geometry of a convolution, as parameters. Each framework maps its own layout and arguments onto it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from minrepro.frameworks.site import spatial_names
-from minrepro.model.dials import Dials, Sizes
+from minrepro.frameworks.call_view import spatial_names
 from minrepro.model.program import Program
+from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.model.strides import Shape
 
 _PER_AXIS = ("size", "kernel", "stride", "low", "high", "dilation")
@@ -16,6 +16,8 @@ _LABELS = {"size": "{}", "low": "padding {}", "high": "end padding {}"}
 
 @dataclass(frozen=True)
 class Convolution:
+    """The sizes of a convolution, with one item in each tuple for each spatial axis."""
+
     batch: int
     groups: int
     in_per_group: int
@@ -53,10 +55,10 @@ class Convolution:
         return replace(self, **shorter)
 
 
-def convolution_dials(
+def convolution_parameters(
     conv: Convolution, build: Callable[[Convolution], Program | None], transposed: bool = False
-) -> Iterator[Dials]:
-    """Once with the input's size as a dial, and once with the output's, which moves kernel and input together."""
+) -> Iterator[SizeParameters]:
+    """Once with the input's size as a parameter, and once with the output's, which moves kernel and input together."""
     axes = spatial_names(len(conv.size))
     fields = [name for name in _PER_AXIS if name != "high" or conv.low != conv.high]
     labels = {name: [_LABELS.get(name, name + " {}").format(axis) for axis in axes] for name in fields}
@@ -72,11 +74,11 @@ def convolution_dials(
         per_axis.setdefault("high", per_axis["low"])
         return Convolution(**{name: new[label] for name, label in counts.items()}, **per_axis)  # type: ignore[arg-type]
 
-    yield Dials(sizes, lambda new: build(turned(new)), floors)
+    yield SizeParameters(sizes, lambda new: build(turned(new)), floors)
     if not transposed and min((*conv.stride, 1)) > 0 and min((*conv.output_size, 1)) > 0:
         outputs = [f"output {axis}" for axis in axes]
         rest = {label: size for label, size in sizes.items() if label not in axes}
-        yield Dials(
+        yield SizeParameters(
             rest | dict(zip(outputs, conv.output_size)),
             lambda new: build(turned({**sizes, **new}).with_output_size(tuple(new[label] for label in outputs))),
             floors,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from minrepro.frameworks.base import Attempt
+from minrepro.frameworks.base import ProgramGuess
 from minrepro.model import codec
 from minrepro.model.literals import Ref
 from minrepro.model.messages import is_out_of_memory
@@ -82,32 +82,33 @@ def with_recorded_values(program: Program, recording: Recording) -> Program | No
     return program.with_inputs(changed) if changed else None
 
 
-def on_other_values(attempt: Attempt, recording: Recording) -> Iterator[Attempt]:
+def on_other_values(guess: ProgramGuess, recording: Recording) -> Iterator[ProgramGuess]:
     """Zeros were tried first. Recorded values come before guesses, which could fail for a reason of their own."""
-    program = attempt.program
+    program = guess.program
     random = filled(program, Values("normal"), Values("ones"))
-    yield replace(attempt, description=f"{attempt.description}, on random values", program=random)
+    yield replace(guess, description=f"{guess.description}, on random values", program=random)
     if recorded := with_recorded_values(program, recording):
-        yield replace(attempt, description=f"{attempt.description}, on the recorded values", program=recorded)
+        yield replace(guess, description=f"{guess.description}, on the recorded values", program=recorded)
 
 
-def on_guessed_values(attempt: Attempt) -> Iterator[Attempt]:
+def on_guessed_values(guess: ProgramGuess) -> Iterator[ProgramGuess]:
     """When the device died with the values on it, an index out of range or a negative number is worth a guess."""
-    for name, tensor in list(attempt.program.inputs.items())[:6]:
+    for name, tensor in list(guess.program.inputs.items())[:6]:
         far = _FAR_INDEX if tensor.item_bytes >= 4 else 100
         for number in () if tensor.dtype == "bool" else (-1.0, 2.0) if tensor.is_float else (far, -far):
-            program = attempt.program.with_inputs({name: replace(tensor, values=Values.of(number))})
-            yield replace(attempt, description=f"{attempt.description}, on guessed values", program=program)
+            program = guess.program.with_inputs({name: replace(tensor, values=Values.of(number))})
+            description = f"{guess.description}, on guessed values"
+            yield replace(guess, description=description, program=program, has_guessed_values=True)
 
 
 def was_short_of_memory(recording: Recording) -> bool:
     return is_out_of_memory(recording.failure.message) or any(free < 1 << 30 for free in recording.free_bytes[-1:])
 
 
-def under_memory_pressure(attempt: Attempt, recording: Recording) -> Iterator[Attempt]:
-    if attempt.program.on_gpu:
+def under_memory_pressure(guess: ProgramGuess, recording: Recording) -> Iterator[ProgramGuess]:
+    if guess.program.on_gpu:
         recorded = [free >> 20 for free in recording.free_bytes[-1:] if free < 8 << 30]
         for megabytes in dict.fromkeys([*recorded, 512, 128, 32, 4]):
-            program = replace(attempt.program, free_bytes=megabytes << 20)
-            description = f"{attempt.description}, with device memory taken"
-            yield replace(attempt, description=description, program=program, stateful=True)
+            program = replace(guess.program, free_bytes=megabytes << 20)
+            description = f"{guess.description}, with device memory taken"
+            yield replace(guess, description=description, program=program, stateful=True)

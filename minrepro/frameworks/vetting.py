@@ -11,9 +11,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
-from minrepro.frameworks.tensorflow.calls import may_replay
-from minrepro.frameworks.tensorflow.spelling import PUBLIC_TARGETS
-from minrepro.frameworks.torch.calls import RNN_MODULES
+from minrepro.frameworks.base import Framework
 from minrepro.model import codec
 from minrepro.model.literals import Symbol, Value, leaves
 from minrepro.model.program import Call, Program
@@ -21,10 +19,6 @@ from minrepro.model.tensor import Data
 from minrepro.probe.layout import is_behaviour_variable
 
 MAX_TENSOR_BYTES = 1 << 40
-_NAMESPACES = {
-    "torch": r"torch(\.(Tensor|nn\.functional|nn\.init|linalg|fft|special|autograd|ops\.aten|_C\._nn))?",
-    "jax": r"jax\.(lax|lax\.linalg|numpy|numpy\.linalg|numpy\.fft|nn|image|experimental\.rnn)",
-}
 _DTYPE = r"bool_?|q?u?int\d+|b?float\d+(_e\dm\d\w{0,8})?|complex\d+|half|double"
 _SYMBOL = re.compile(
     rf"Ellipsis|(torch|jnp|tf)\.({_DTYPE})|torch\.(\w+_format|channels_last(_3d)?|strided|sparse_[a-z]{{3}})"
@@ -43,14 +37,9 @@ def operations(framework: str) -> frozenset[str]:
     return frozenset(Path(__file__).with_name(framework).joinpath("operations.txt").read_text().split())
 
 
-def _is_operation(framework: str, call: Call, program: Program, libraries: Collection[str]) -> bool:
-    if framework == "tensorflow":
-        return call.target in PUBLIC_TARGETS or may_replay(call, [program.tensors[name] for name in call.operands])
-    namespace, _, name = call.target.rpartition(".")
-    library = namespace.split(".")[2] if namespace.startswith("torch.ops.") else namespace.partition(".")[0]
-    if framework == "torch" and (call.target in RNN_MODULES or (library in libraries and library != "torch")):
-        return True
-    return bool(re.fullmatch(_NAMESPACES[framework], namespace)) and name in operations(framework)
+def is_listed(call: Call, framework: str, namespaces: str) -> bool:
+    """Say whether a call is in the framework's `operations.txt`, under a module that `namespaces` matches."""
+    return bool(re.fullmatch(namespaces, call.target.rpartition(".")[0])) and call.name in operations(framework)
 
 
 def _has_plain_arguments(call: Call) -> bool:
@@ -79,11 +68,11 @@ def harmless_variables(env: dict[str, str]) -> dict[str, str]:
 def _well_typed(program: Program) -> Program:
     """Graphs are free-form JSON, so what was lifted from them goes through the checking decoder once."""
     arrays: dict[str, Data] = {}
-    encoded = codec.encode(program, lambda data: arrays.setdefault(data.digest, data).digest, sparse=True)
+    encoded = codec.encode(program, lambda data: arrays.setdefault(data.digest, data).digest)
     return codec.decode(Program, encoded, arrays.__getitem__)
 
 
-def vetted(framework: str, program: Program, libraries: Collection[str] = ()) -> tuple[Program, set[str]]:
+def vetted(framework: Framework, program: Program, libraries: Collection[str] = ()) -> tuple[Program, set[str]]:
     """The program without the calls that are not allowed, and the targets of those. Raises ValueError on nonsense."""
     program = _well_typed(program)
     for tensor in program.tensors.values():
@@ -91,7 +80,7 @@ def vetted(framework: str, program: Program, libraries: Collection[str] = ()) ->
             raise ValueError(f"a tensor takes more than {MAX_TENSOR_BYTES >> 40} TiB")
     odd = {name for name, tensor in program.tensors.items() if not re.fullmatch(_DTYPE, tensor.dtype)}
     is_allowed = [
-        _is_operation(framework, call, program, libraries)
+        framework.is_operation(call, program, libraries)
         and _has_plain_arguments(call)
         and odd.isdisjoint(call.operands)
         for call in program.calls

@@ -7,11 +7,11 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from minrepro.model.literals import ELLIPSIS, Ref, Slice, Symbol, Value, leaves
-from minrepro.model.program import Arg, Call, Program, Region, Result
+from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.script import OBSERVE, Script
 from minrepro.model.tensor import Data, Tensor
 
@@ -77,6 +77,10 @@ class Writer(abc.ABC):
 
     framework: str
     imports: tuple[tuple[str, str], ...]  # (pattern, statement): the statement is written if the body has the pattern
+    # Expressions about the tensor in the braces.
+    all_finite: str
+    any_nan: str
+    norm: str
 
     def __init__(self, program: Program, observe: bool = False) -> None:
         self.program = program
@@ -102,8 +106,16 @@ class Writer(abc.ABC):
         """An expression that runs `body` under the region and yields what it returns. May add to `lines`."""
 
     @abc.abstractmethod
-    def body(self) -> list[str]:
-        """Everything after the imports. Built from `input_lines` and `call_lines`."""
+    def plain_lines(self) -> list[str]:
+        """Return everything after the imports. It is built from `input_lines` and `call_lines`."""
+
+    @abc.abstractmethod
+    def checked_lines(self, assertion: Callable[[str], str]) -> list[str]:
+        """Return the same, and then an assertion on each value that the program ends with, given its expression."""
+
+    @abc.abstractmethod
+    def compared_lines(self, assertion: str) -> list[str]:
+        """Return the same, run on the GPU and on the CPU, and then an assertion on their values, `got` and `want`."""
 
     def context(self, region: Region) -> str | None:
         """The context manager of a region that is a `with` block and not a function."""
@@ -115,7 +127,7 @@ class Writer(abc.ABC):
         if isinstance(value, Symbol):
             return "..." if value == ELLIPSIS else value.name
         if isinstance(value, Slice):
-            return "slice" + tuple_text(map(self.literal, (value.start, value.stop, value.step)))
+            return "slice" + tuple_text(map(self.literal, value.parts))
         if isinstance(value, tuple):
             items = [self.literal(item) for item in value]
             return f"[{', '.join(items)}]" if any(isinstance(item, Ref) for item in value) else tuple_text(items)
@@ -206,11 +218,11 @@ class Writer(abc.ABC):
         parameters, returns = [self.text[name] for name in free], [self.text[name] for name in leaving]
         body = Body(parameters, [tensors[n] for n in free], inner, returns, [tensors[n] for n in leaving])
         expression = self.apply_region(region, body, lines)
-        results = [Result(name, tensors[name], (i,) if len(leaving) > 1 else ()) for i, name in enumerate(leaving)]
+        results = [CallResult(name, tensors[name], (i,) if len(leaving) > 1 else ()) for i, name in enumerate(leaving)]
         wanted = [r for r in results if self._uses[r.name] > inside[r.name] or r.name in self.keep | returned]
         self._bind(expression, wanted, lines, inline=is_last and self._can_return(wanted, returned))
 
-    def _can_return(self, wanted: list[Result], returned: set[str]) -> bool:
+    def _can_return(self, wanted: list[CallResult], returned: set[str]) -> bool:
         return len(wanted) == 1 and wanted[0].name in returned and not self.observe
 
     def _statement(
@@ -236,7 +248,7 @@ class Writer(abc.ABC):
         )
         self._bind(expression, wanted, lines, inline=feeds_next or (is_last and self._can_return(wanted, returned)))
 
-    def _bind(self, expression: str, wanted: list[Result], lines: list[str], inline: bool) -> None:
+    def _bind(self, expression: str, wanted: list[CallResult], lines: list[str], inline: bool) -> None:
         if not wanted:
             lines.append(_unbracketed(expression))
         elif inline:
@@ -249,18 +261,19 @@ class Writer(abc.ABC):
             lines.append(f"{name} = {expression}")
             self.text.update({result.name: name + _indices(result) for result in wanted})
 
-    def script(self) -> Script:
-        body = "\n".join(self.body())
+    def script(self, lines: list[str]) -> Script:
+        body = "\n".join(lines)
         env = self.program.env
         first = [*(["import os"] if env else []), *(["from pathlib import Path"] if self.files else [])]
         variables = [f"os.environ[{quoted(name)}] = {quoted(value)}" for name, value in env.items()]
         needed = [statement for pattern, statement in self.imports if re.search(rf"(?<![\w.])(?:{pattern})", body)]
         sections = ("\n".join(first), "\n".join(variables), "\n".join(needed), body)
         source = re.sub(r"\n{3,}", "\n\n", "\n\n".join(filter(None, sections))).strip() + "\n"
-        return Script(self.framework, source, env, self.files, exclusive=self.program.free_bytes is not None)
+        has_ballast = self.program.free_bytes is not None
+        return Script(self.framework, source, env, self.files, exclusive=has_ballast, on_gpu=self.program.on_gpu)
 
 
-def _indices(result: Result) -> str:
+def _indices(result: CallResult) -> str:
     return "".join(f"[{index}]" for index in result.path)
 
 

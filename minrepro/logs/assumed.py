@@ -13,6 +13,8 @@ _BATCH, _CHANNELS, _KERNEL, _ROOM = 2, 8, 3, 15
 
 @dataclass(frozen=True)
 class Completed:
+    """A logged operation, with a plain value for each fact that the log lacks."""
+
     logged: Operation
     dtype: str
     conv: Convolution

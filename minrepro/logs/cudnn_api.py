@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from minrepro.logs.descriptors import Descriptor, dtype_named, with_descriptors
 from minrepro.logs.limits import integers
-from minrepro.logs.operation import Operation, Pass, paired
+from minrepro.logs.operation import Direction, Operation, paired
 from minrepro.model.strides import Shape
 
 _BACKEND = re.compile(r"type=CUDNN_BACKEND_OPERATION_CONVOLUTION_(FORWARD|BACKWARD_DATA|BACKWARD_FILTER)_DESCRIPTOR:")
@@ -19,8 +19,8 @@ _FUNCTION = re.compile(
 _END = re.compile(r"Time:|\(\)called:|type=CUDNN_BACKEND_OPERATION_")
 _SECTION = re.compile(r"(?<!\w)([a-zA-Z]{1,20})Desc:")
 _FIELD = re.compile(r"(?<!\w)(\w{1,30}):type=\w{1,60};val=([^;!]{0,200});")
-_PASSES: dict[str, Pass] = {"backwarddata": "input_grad", "backwardfilter": "weight_grad"}
-_RESULTS: dict[str, Pass] = {"dx": "input_grad", "dw": "weight_grad", "y": "forward", "dest": "forward"}
+_PASSES: dict[str, Direction] = {"backwarddata": "input_grad", "backwardfilter": "weight_grad"}
+_RESULTS: dict[str, Direction] = {"dx": "input_grad", "dw": "weight_grad", "y": "forward", "dest": "forward"}
 _ROLES = {"dx": "x", "src": "x", "dw": "w", "filter": "w", "dy": "y", "dest": "y", "diff": "y", "c": "conv"}
 _ACTIVATIONS = {"RELU": "relu", "SIGMOID": "sigmoid", "TANH": "tanh", "ELU": "elu"}
 _RECORD_REACH = 6000

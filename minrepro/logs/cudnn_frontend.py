@@ -10,7 +10,7 @@ from typing import Any
 
 from minrepro.logs.descriptors import Descriptor, dtype_named, with_descriptors
 from minrepro.logs.limits import integers
-from minrepro.logs.operation import Operation, Pass, paired
+from minrepro.logs.operation import Direction, Operation, paired
 from minrepro.model.strides import Shape
 
 _LIST = r"\[([-0-9,]{0,200})\]"
@@ -21,7 +21,7 @@ _ITEM = re.compile(
 )
 _WINDOW = re.compile(rf"(PadLower|PadUpper|Dilation|Stride){_LIST}")
 _TAG = re.compile(r"Tag:Conv(Fwd|BwdData|BwdFilter)|OPERATION_CONVOLUTION_(FORWARD|BACKWARD_DATA|BACKWARD_FILTER)")
-_PASSES: dict[str, Pass] = {
+_PASSES: dict[str, Direction] = {
     **dict.fromkeys(("Fwd", "FORWARD", "CONV_FPROP"), "forward"),
     **dict.fromkeys(("BwdData", "BACKWARD_DATA", "CONV_DGRAD"), "input_grad"),
     **dict.fromkeys(("BwdFilter", "BACKWARD_FILTER", "CONV_WGRAD"), "weight_grad"),

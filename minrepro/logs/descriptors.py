@@ -28,6 +28,8 @@ def dtype_named(text: str | None) -> str | None:
 
 @dataclass(frozen=True)
 class Descriptor:
+    """What cuDNN was told about one tensor, as far as the log has it."""
+
     dtype: str | None = None
     shape: Shape | None = None
     strides: Shape | None = None

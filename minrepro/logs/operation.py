@@ -9,9 +9,9 @@ from typing import Any, Literal
 from minrepro.model.literals import Value
 from minrepro.model.strides import Shape
 
-Pass = Literal["forward", "input_grad", "weight_grad"]
+Direction = Literal["forward", "input_grad", "weight_grad"]
 Padding = tuple[tuple[int, int], ...]
-PASSES: tuple[Pass, ...] = ("forward", "input_grad", "weight_grad")
+PASSES: tuple[Direction, ...] = ("forward", "input_grad", "weight_grad")
 COUNTS = ("batch", "in_channels", "out_channels", "groups")
 PER_AXIS = ("kernel", "stride", "dilation", "input_size", "output_size", "input_dilation", "padding")
 _ALWAYS = ("dtype", *COUNTS[:3], "input_size", "kernel", "stride", "padding", "dilation", "groups")
@@ -23,7 +23,7 @@ class Operation:
     """Sizes are those of the forward convolution, whichever pass failed."""
 
     framework: str
-    direction: Pass | None = None
+    direction: Direction | None = None
     dtype: str | None = None
     batch: int | None = None
     in_channels: int | None = None

@@ -59,6 +59,8 @@ _NEW_RECORD = re.compile(
 
 @dataclass(frozen=True)
 class Paste:
+    """The tidied text of a log, in the forms that its readers search."""
+
     text: str
 
     @cached_property

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from minrepro.frameworks.jax.primitives import spatial_letters
+from minrepro.frameworks.jax.lift import spatial_letters
 from minrepro.frameworks.tensorflow.calls import RAW
-from minrepro.frameworks.tensorflow.spelling import public
+from minrepro.frameworks.tensorflow.lift import public
 from minrepro.frameworks.torch.lift import backward_call
 from minrepro.logs.assumed import Completed
 from minrepro.logs.limits import MAX_TENSOR_BYTES
 from minrepro.model.errors import UsageError
 from minrepro.model.literals import Ref, Symbol, Value
-from minrepro.model.program import Arg, Call, Program, Region, Result
+from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.strides import Shape
 from minrepro.model.tensor import Tensor
 
@@ -40,7 +40,7 @@ class _Builder:
     def call(self, target: str, result: Tensor, *options: Arg, **required: Value) -> Ref:
         name = f"result{len(self.calls)}"
         args = (*(Arg(key, value) for key, value in required.items()), *options)
-        self.calls.append(Call(target, args, (Result(name, result),)))
+        self.calls.append(Call(target, args, (CallResult(name, result),)))
         return Ref(name)
 
     def program(self, *regions: str) -> Program:

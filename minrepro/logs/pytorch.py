@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from minrepro.logs.descriptors import Descriptor, dtype_named, with_descriptors
 from minrepro.logs.limits import integers
-from minrepro.logs.operation import Operation, Pass, paired
+from minrepro.logs.operation import Direction, Operation, paired
 from minrepro.model.literals import Value
 from minrepro.model.strides import Shape, channels_last_order, dense_strides
 
@@ -17,7 +17,7 @@ _DESCRIPTOR = re.compile(
     r"(input|output|weight):(?:Tensor|Filter)Descriptor[0-9a-fA-Fx]{0,20}type=(\w{1,40}?)"
     r"(?:tensor_format=(\w{1,40}?))?nbDims=([0-9])dimA=((?:[0-9]{1,40},){0,9})(?:strideA=((?:[0-9]{1,40},){0,9}))?"
 )
-_PASSES: dict[Pass, str] = {
+_PASSES: dict[Direction, str] = {
     "weight_grad": "Backwardfilteralgorithm|grad_weight:",
     "input_grad": "Backwarddataalgorithm|grad_input:",
     "forward": "Forwardalgorithm",

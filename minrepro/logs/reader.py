@@ -20,6 +20,8 @@ _FORMATS = (xla.read, tensorflow.read, pytorch.read, cudnn_api.read, cudnn_front
 
 @dataclass(frozen=True)
 class Log:
+    """The operations, the failure and the versions of one paste."""
+
     operations: tuple[Operation, ...]
     failure: Failure | None
     environment: dict[str, str]

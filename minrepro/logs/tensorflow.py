@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.logs.limits import integers
-from minrepro.logs.operation import Operation, Pass, paired
+from minrepro.logs.operation import Direction, Operation, paired
 from minrepro.model.strides import Shape
 
 _OP = r"(_FusedConv2D|Conv[23]D|DepthwiseConv2dNative)(BackpropInput|BackpropFilter|)(?:V2)?"
@@ -21,7 +21,7 @@ _AUTOTUNED = re.compile(
     r"(?:device_identifier:.{0,300}?(?:fusion\{(?P<fusion>[^{}]{0,200})\}|version:))?"
 )
 _DTYPES = {"HALF": "float16", "BFLOAT16": "bfloat16", "FLOAT": "float32", "DOUBLE": "float64", "INT32": "int32"}
-_PASSES: dict[str, Pass] = {"": "forward", "BackpropInput": "input_grad", "BackpropFilter": "weight_grad"}
+_PASSES: dict[str, Direction] = {"": "forward", "BackpropInput": "input_grad", "BackpropFilter": "weight_grad"}
 _ACTIVATIONS = {"Relu": "relu", "Relu6": "relu6", "Elu": "elu", "LeakyRelu": "leaky_relu"}
 _NODE_REACH = 500  # from a message to the node that it is about
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from minrepro.logs.limits import integers
-from minrepro.logs.operation import PASSES, Operation, Pass, paired
+from minrepro.logs.operation import PASSES, Direction, Operation, paired
 from minrepro.model.strides import Shape
 from minrepro.model.tensor import Tensor
 
@@ -38,8 +38,8 @@ _DEFINITION = re.compile(rf"={_ARRAY}(?:convert\((?:{_ARRAY})?%?([\w.-]{{1,200}}
 _NAME_BACKWARDS = re.compile(r"[\w.-]*")
 _WINDOW = re.compile(r"(size|stride|pad|lhs_dilate|rhs_dilate)=([-0-9_x]+)(?=[splr}])")
 _NUMBER = r'"*:(-?[0-9]{1,20}(?:\.[0-9]{1,30})?(?:e[-+]?[0-9]{1,3})?)[,}]'
-_TARGETS: dict[str, Pass] = {"BackwardInput": "input_grad", "BackwardFilter": "weight_grad", "Forward": "forward"}
-_NAMES: dict[str, Pass] = {"-bw-input": "input_grad", "-bw-filter": "weight_grad", "": "forward"}
+_TARGETS: dict[str, Direction] = {"BackwardInput": "input_grad", "BackwardFilter": "weight_grad", "Forward": "forward"}
+_NAMES: dict[str, Direction] = {"-bw-input": "input_grad", "-bw-filter": "weight_grad", "": "forward"}
 _NAME = re.compile(r"cudnn-conv(-bw-input|-bw-filter|)(?:-bias-activation)?[.0-9]{0,20}=\(")
 _ACTIVATIONS = {"kSigmoid": "sigmoid", "kRelu": "relu", "kRelu6": "relu6", "kTanh": "tanh", "kElu": "elu"}
 _ACTIVATIONS |= {"kLeakyRelu": "leaky_relu", "1": "sigmoid", "2": "relu", "3": "relu6", "5": "tanh", "7": "elu"}
@@ -124,7 +124,7 @@ def _labels(call: re.Match[str]) -> tuple[str, str, str] | None:
 
 
 def _placed(
-    base: Operation, direction: Pass, labels: tuple[str, str, str] | None, arrays: list[_Array | None]
+    base: Operation, direction: Direction, labels: tuple[str, str, str] | None, arrays: list[_Array | None]
 ) -> tuple[Operation, bool]:
     """The operation if its two operands and result are those of this pass, and whether they then agree."""
     order = {"forward": (0, 1, 2), "input_grad": (2, 1, 0), "weight_grad": (0, 2, 1)}[direction]

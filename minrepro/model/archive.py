@@ -37,7 +37,7 @@ def write(path: Path, content: object, clean: Callable[[Any], Any] = lambda data
         arrays.append(data)
         return str(len(arrays) - 1)
 
-    encoded = clean(codec.encode(content, store, sparse=True))
+    encoded = clean(codec.encode(content, store))
     forms = [{"dtype": data.array.dtype.name, "shape": data.array.shape} for data in arrays]
     document = {"format_version": FORMAT_VERSION, "arrays": forms, "content": encoded}
     draft = path.with_name(f".{path.name}.tmp")

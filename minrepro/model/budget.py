@@ -1,4 +1,4 @@
-"""The time that a command may still take."""
+"""The time that a command may still take, and the way to stop it."""
 
 from __future__ import annotations
 
@@ -8,33 +8,50 @@ from typing import Literal
 
 from minrepro.model.errors import Stopped
 
-_LAST_CHECK_S = 10.0
+StopReason = Literal["interrupted", "budget"]
+_LOOK_S = 0.05
 
 
 class Budget:
-    """Long waits poll `check`, so a signal handler only has to call `interrupt`."""
+    """Says whether work must stop. Long waits poll `check`, so a signal handler only has to call `interrupt`."""
 
-    def __init__(self, seconds: float = math.inf) -> None:
+    def __init__(self, seconds: float = math.inf, parent: Budget | None = None) -> None:
         self.seconds = seconds
+        self.reserve = 0.0  # seconds at the end that are kept for work which runs `untimed`
+        self._parent = parent
         self._deadline = math.inf
         self._interrupted = False
 
     def start(self) -> None:
-        self._deadline = time.monotonic() + self.seconds
+        self._deadline, self.reserve = time.monotonic() + self.seconds, 0.0
 
-    def allow_last_check(self) -> None:
-        """A little more time, to verify what was found."""
-        self._deadline = time.monotonic() + _LAST_CHECK_S
+    def untimed(self) -> Budget:
+        """Return a budget that has no deadline. It is interrupted with this one, and can be interrupted alone."""
+        return Budget(parent=self)
 
     def interrupt(self) -> None:
         self._interrupted = True
 
     @property
-    def stopped(self) -> Literal["interrupted", "budget"] | None:
-        if self._interrupted:
+    def is_interrupted(self) -> bool:
+        return self._interrupted or (self._parent is not None and self._parent.is_interrupted)
+
+    @property
+    def stopped(self) -> StopReason | None:
+        if self.is_interrupted:
             return "interrupted"
-        return "budget" if time.monotonic() >= self._deadline else None
+        return "budget" if time.monotonic() >= self._deadline - self.reserve else None
+
+    @property
+    def remaining(self) -> float:
+        return max(self._deadline - time.monotonic(), 0)
 
     def check(self) -> None:
         if self.stopped:
             raise Stopped(self.stopped)
+
+    def sleep(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while (left := until - time.monotonic()) > 0:
+            self.check()
+            time.sleep(min(left, _LOOK_S))

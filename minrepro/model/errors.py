@@ -5,5 +5,9 @@ class UsageError(Exception):
     """Bad usage or input. The message names the cause, and is all that the user sees."""
 
 
+class ProtocolError(UsageError):
+    """The probe wrote something that the controller cannot read. That is a bug in minrepro, and is said to be one."""
+
+
 class Stopped(Exception):
     """The time budget ran out or the user interrupted. What was found so far still stands."""

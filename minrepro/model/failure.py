@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
-from typing import Literal
 
 from minrepro.model.messages import fatal_line, headline
-
-FailureKind = Literal["exception", "signal", "match", "nan", "mismatch"]
 
 
 @dataclass(frozen=True)
 class Failure:
-    kind: FailureKind
+    """One error, crash, log line or wrong value. `symptoms.symptom_of` says what follows from its kind."""
+
+    kind: str
     type: str  # an exception's class, or a signal's name
     message: str
     op: str | None = None  # the kernel family, the same across ranks and spellings
@@ -26,5 +26,11 @@ class Failure:
 
 
 def exit_failure(status: int, output: str) -> Failure:
-    """A failing exit status with no traceback before it."""
+    """Describe a failing exit status with no traceback before it."""
     return Failure("exception", f"Exit status {status}", fatal_line(output) or output.strip().rpartition("\n")[2])
+
+
+def signal_failure(number: int, output: str) -> Failure:
+    """Describe a death by signal. Real-time signals have no names of their own."""
+    names = {int(member): member.name for member in signal.Signals}
+    return Failure("signal", names.get(number, f"SIGRTMIN{number - signal.SIGRTMIN:+}"), fatal_line(output))

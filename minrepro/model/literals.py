@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import keyword
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import msgspec
 
 
 def require_dotted_name(text: str) -> None:
@@ -14,31 +15,39 @@ def require_dotted_name(text: str) -> None:
         raise ValueError(f"not a name: {text[:80]!r}")
 
 
-@dataclass(frozen=True)
-class Ref:
+class Ref(msgspec.Struct, frozen=True):
     """An input of the Program, or a result of an earlier call."""
 
-    name: str
+    name: str = msgspec.field(name="ref")
 
 
-@dataclass(frozen=True)
-class Symbol:
+class Symbol(msgspec.Struct, frozen=True):
     """A constant of the framework, such as `torch.float16`."""
 
-    name: str
+    name: str = msgspec.field(name="symbol")
 
     def __post_init__(self) -> None:
         require_dotted_name(self.name)
 
 
-@dataclass(frozen=True)
-class Slice:
-    start: Value = None
-    stop: Value = None
-    step: Value = None
+class Slice(msgspec.Struct, frozen=True):
+    """A start, a stop and a step."""
+
+    parts: tuple[Value, ...] = msgspec.field(name="slice")
 
 
-Value: TypeAlias = "bool | int | float | complex | str | Ref | Symbol | Slice | tuple[Value, ...] | None"
+if TYPE_CHECKING:
+    Value: TypeAlias = "bool | int | float | complex | str | Ref | Symbol | Slice | tuple[Value, ...] | None"
+else:
+
+    class _AcceptsAll(type):
+        def __instancecheck__(cls, _: object) -> bool:
+            return True
+
+    class Value(metaclass=_AcceptsAll):
+        """msgspec cannot decode that union. It hands an unknown class to `from_json`, which checks for itself."""
+
+
 ELLIPSIS = Symbol("Ellipsis")
 
 
@@ -47,7 +56,7 @@ def leaves(value: Value) -> Iterator[Value]:
         for item in value:
             yield from leaves(item)
     elif isinstance(value, Slice):
-        yield from leaves((value.start, value.stop, value.step))
+        yield from leaves(value.parts)
     else:
         yield value
 
@@ -57,36 +66,29 @@ def map_leaves(value: Value, change: Callable[[Value], Value]) -> Value:
     if isinstance(value, tuple):
         return tuple(map_leaves(item, change) for item in value)
     if isinstance(value, Slice):
-        return Slice(*(map_leaves(part, change) for part in (value.start, value.stop, value.step)))
+        return Slice(tuple(map_leaves(part, change) for part in value.parts))
     return change(value)
 
 
-def to_json(value: Value) -> Any:
-    if isinstance(value, tuple):
-        return [to_json(item) for item in value]
-    if isinstance(value, Ref):
-        return {"ref": value.name}
-    if isinstance(value, Symbol):
-        return {"symbol": value.name}
-    if isinstance(value, Slice):
-        return {"slice": to_json((value.start, value.stop, value.step))}
-    if isinstance(value, complex):
-        return {"complex": [value.real, value.imag]}
-    return value
+def to_json(value: object) -> Any:
+    """Encode the one literal that msgspec does not know."""
+    if not isinstance(value, complex):
+        raise TypeError(f"not a literal: {type(value).__name__}")
+    return {"complex": [value.real, value.imag]}
 
 
 def from_json(data: Any) -> Value:
     match data:
         case None | bool() | int() | float() | str():
             return data
-        case list():
+        case list() | tuple():
             return tuple(from_json(item) for item in data)
         case {"ref": str(name)}:
             return Ref(name)
         case {"symbol": str(name)}:
             return Symbol(name)
         case {"slice": [start, stop, step]}:
-            return Slice(from_json(start), from_json(stop), from_json(step))
+            return Slice(tuple(map(from_json, (start, stop, step))))
         case {"complex": [int(real) | float(real), int(imag) | float(imag)]}:
             return complex(real, imag)
     raise ValueError(f"not a literal: {str(data)[:80]!r}")

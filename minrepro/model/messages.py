@@ -42,6 +42,14 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|OUT_OF_MEMORY|OOM when|can't allocate", re.I
 )
 _FROM_CUDNN = re.compile(r"cudnn|find an engine|mha_graph", re.IGNORECASE)
+# A number that names an error is kept. Elsewhere a "code" may be an index, as LAPACK's are.
+_GPU_LIBRARY = re.compile(r"cuda|cudnn|cublas|cufft|cusparse|curand|nccl|nvrtc|nvml|\bhip", re.IGNORECASE)
+_ERROR_CODE = re.compile(
+    r"(?:(?<![a-z])(?:(?:cuda|cu)_?)?(?:error(?:_t)?|err|code|status|result|failure|returned)|failed with)"
+    r"[ :=(#'\"]{0,3}(-?\d+)(?![\w.]?\d|[a-z])",
+    re.IGNORECASE,
+)
+_ERRNO = re.compile(r"\[Errno (\d+)\]")
 _LINE_LIMIT = 600
 
 
@@ -71,11 +79,17 @@ def headline(message: str) -> str:
 
 
 def core_sentence(message: str) -> str:
-    """The headline with each number, list of numbers, address and path as one wildcard."""
+    """Return the headline with each number, list of numbers, address and path as one wildcard."""
     text = _VARIABLE.sub("#", re.sub(r"(?<=[a-z_ ])[1-5][dD](?![a-z])", "Nd", headline(message)))
     while (shorter := _LIST.sub("#", text)) != text:
         text = shorter
     return " ".join(text.split())
+
+
+def error_codes(message: str) -> list[str]:
+    """Return the numbers of the headline that say which error it is. `core_sentence` would lose them."""
+    line = headline(message)
+    return (_ERROR_CODE if _GPU_LIBRARY.search(line) else _ERRNO).findall(line)
 
 
 def fatal_line(output: str) -> str:

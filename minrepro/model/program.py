@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
 
 from minrepro.model.literals import Ref, Value, leaves, map_leaves, require_dotted_name
 from minrepro.model.tensor import Tensor
@@ -17,6 +16,8 @@ from minrepro.model.tensor import Tensor
 
 @dataclass(frozen=True)
 class Arg:
+    """One argument of a call, or one option of a region."""
+
     name: str | None  # None where the signature is unknown
     value: Value
     keyword: bool = False
@@ -32,7 +33,7 @@ class Arg:
 
 
 @dataclass(frozen=True)
-class Result:
+class CallResult:
     """A tensor that a call returns. `tensor` is as last observed, and lags behind shrinking."""
 
     name: str
@@ -42,6 +43,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Region:
+    """A context or transform around neighbouring calls, such as autocast or jit."""
+
     kind: str
     options: tuple[Arg, ...] = ()
     number: int = 0  # tells two neighbouring regions of one kind apart
@@ -52,9 +55,11 @@ class Region:
 
 @dataclass(frozen=True)
 class Call:
+    """One use of a framework's function."""
+
     target: str
     args: tuple[Arg, ...] = ()
-    results: tuple[Result, ...] = ()
+    results: tuple[CallResult, ...] = ()
     regions: tuple[Region, ...] = ()  # outermost first
     sink: bool = False  # consumes whatever the program computed last, as a backward pass does
     location: str | None = None  # "file:line" in the user's code
@@ -94,12 +99,14 @@ class Call:
 class Check:
     """The assertion on the last call's values that ends a script whose failure is a wrong value."""
 
-    kind: Literal["finite", "not-nan", "cpu"]
+    kind: str  # only the symptom reads this
     tolerance: float = 0.0
 
 
 @dataclass(frozen=True)
 class Program:
+    """Input tensors, the calls on them, and the settings that they run under."""
+
     inputs: dict[str, Tensor]
     calls: tuple[Call, ...]
     settings: dict[str, Value] = field(default_factory=dict)  # only those that differ from the default

@@ -46,6 +46,8 @@ class Event:
 
 @dataclass(frozen=True)
 class Recording:
+    """A failure and the calls that led to it. Format version 1 stores it under these field names."""
+
     framework: str
     failure: Failure
     culprit: int | None = None  # the serial of the event that failed, where that is known
@@ -54,6 +56,7 @@ class Recording:
     graphs: dict[str, Any] = field(default_factory=dict)  # JSON that only the framework's own lift reads
     values: dict[str, Data] = field(default_factory=dict)  # by "serial.operand"
     env: dict[str, str] = field(default_factory=dict)
+    device_env: dict[str, str] = field(default_factory=dict)  # the command's own choice of device; never sent
     environment: dict[str, Any] = field(default_factory=dict)  # versions and hardware
     free_bytes: tuple[int, ...] = ()  # free device memory over the run, the last at the failure
     details: dict[str, Any] = field(default_factory=dict)  # what the hook that saw the failure added

@@ -34,6 +34,8 @@ def _secret_arguments(argv: Sequence[str]) -> list[str]:
 
 
 class Redactor:
+    """Knows this user's names and secrets, from the environment and the command line."""
+
     def __init__(self, argv: Sequence[str] = ()) -> None:
         variables = [value for name, value in os.environ.items() if re.search(_SECRET_WORDS, name, re.IGNORECASE)]
         secrets = [text for text in (*variables, *_secret_arguments(argv)) if len(text) >= _SHORTEST_SECRET]
@@ -57,7 +59,7 @@ class Redactor:
     def json(self, data: Any) -> Any:
         if isinstance(data, dict):
             return {key: self.json(value) for key, value in data.items()}
-        if isinstance(data, list):
+        if isinstance(data, list | tuple):
             return [self.json(item) for item in data]
         if isinstance(data, str) and data not in self._redacted:  # a recording repeats a few strings very often
             self._redacted[data] = self.text(data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from minrepro.model.failure import Failure
@@ -15,6 +15,8 @@ EXIT_INTERRUPTED = 130
 
 @dataclass(frozen=True)
 class Size:
+    """How large a script is."""
+
     ops: int = 0
     elements: int = 0  # of all input tensors, weights included
     lines: int | None = None
@@ -22,6 +24,8 @@ class Size:
 
 @dataclass(frozen=True)
 class Verified:
+    """How the shipped script fared in fresh processes. Only `engine.deliver` makes one that has runs."""
+
     runs: int = 0
     failed: int = 0
     error: str | None = None  # as the script itself words it
@@ -34,12 +38,26 @@ class Verified:
 
 @dataclass(frozen=True)
 class Note:
+    """One statement for the user."""
+
     text: str  # one line
     kind: str = "note"
 
 
 @dataclass(frozen=True)
+class PassCount:
+    """What one pass of the reducer cost and found, over all its turns."""
+
+    name: str
+    trials: int = 0
+    successes: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Report:
+    """All that a command found out."""
+
     verdict: Verdict
     failure: Failure | None = None
     framework: str | None = None
@@ -54,7 +72,11 @@ class Report:
     findings: tuple[Note, ...] = ()
     operations: tuple[dict[str, Any], ...] = ()  # what a log describes
     stopped: Literal["interrupted", "budget"] | None = None  # why the reduction ended early
+    passes: tuple[PassCount, ...] = ()
     format_version: int = FORMAT_VERSION
+
+    def with_findings(self, *findings: Note) -> Report:
+        return replace(self, findings=(*self.findings, *findings))
 
     @property
     def exit_code(self) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from minrepro.model.tensor import Data
+from minrepro.probe.layout import SCRIPT_NAME
 
 OBSERVE = "__observe__"  # a function that workers provide to scripts rendered for observation
 SHUFFLE_HEAP = "__shuffle_heap__"  # another, which leaves the heap in a random state
@@ -17,19 +18,29 @@ SHUFFLE_HEAP = "__shuffle_heap__"  # another, which leaves the heap in a random 
 
 @dataclass(frozen=True)
 class Script:
+    """A source text, and what a runner must know to run it."""
+
     framework: str
     source: str
     env: dict[str, str] = field(default_factory=dict)  # what `source` sets before its imports
     files: dict[str, Data] = field(default_factory=dict)  # .npy files that it reads
     exclusive: bool = False  # takes the device's memory, so no other trial may run beside it
+    on_gpu: bool = False
+    preallocates: bool = False  # in a fresh process it takes most of the device's memory, so those run in turns
+    preload: tuple[str, ...] | None = ()  # modules for its fork parent to import; None if no fork may run it
+    reads_working_folder: bool = False
     writes: tuple[str, ...] = ()  # text files that a cold run brings back from its folder
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(repr((self.source, self.files)).encode()).hexdigest()
+        return hashlib.sha256(repr((self.source, self.files, self.reads_working_folder)).encode()).hexdigest()
 
     def write_files(self, folder: Path) -> None:
         for name, data in self.files.items():
             with (folder / f".{name}.tmp").open("wb") as draft:
                 np.save(draft, data.array, allow_pickle=False)
             Path(draft.name).replace(folder / name)
+
+    def write(self, folder: Path) -> None:
+        self.write_files(folder)
+        (folder / SCRIPT_NAME).write_bytes(self.source.encode())

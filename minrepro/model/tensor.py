@@ -57,7 +57,7 @@ class Values:
     """`number` is the constant, the scale of `normal`, or the exclusive upper bound of `uniform`."""
 
     kind: Fill = "zeros"
-    number: float = 1
+    number: int | float = 1  # `int` keeps a large index exact when it is read back
     data: Data | None = None
 
     @staticmethod
@@ -77,6 +77,8 @@ class Values:
 
 @dataclass(frozen=True)
 class Tensor:
+    """Describes a tensor well enough for a script to make one like it."""
+
     shape: Shape
     dtype: str = "float32"
     device: str = "cpu"

@@ -1,23 +1,34 @@
-"""Records how a process ends: by an uncaught exception, a fatal signal, or in good order."""
+"""Records which error ended a process.
+
+An uncaught error speaks for itself. One that the script caught counts only on evidence: it failed a test, the process
+exited while handling it, or its traceback was printed or logged. The controller adds the exit status to that.
+"""
 
 from __future__ import annotations
 
 import atexit
 import faulthandler
+import functools
 import os
 import sys
-from types import TracebackType
-from typing import IO, Any
+import threading
+import time
+import traceback
+from types import FrameType, ModuleType, TracebackType
+from typing import IO, Any, Callable
 
 from . import layout
-from .journal import ERROR_TAG, Journal, message_of
+from .imports import imports
+from .journal import ERROR_TAG, ErrorTag, Journal, message_of
 from .locations import format_line, frames_of, installed_package, is_users, without_probe_frames
+from .protocol import ErrorLink, Evidence
 
+_STRENGTH = {"printed": 1, "exited": 2, "uncaught": 3, "failed a test": 4}
 _fault_files: list[IO[str]] = []  # faulthandler keeps only the descriptor
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
-    """The error and what it wraps, outermost first. `from None` hides a context but does not erase it."""
+    """Return the error and what it wraps, outermost first. `from None` hides a context but does not erase it."""
     chain: list[BaseException] = []
     while error is not None and not any(error is seen for seen in chain):
         chain.append(error)
@@ -25,50 +36,135 @@ def _chain(error: BaseException | None) -> list[BaseException]:
     return chain
 
 
-def _describe(error: BaseException) -> dict[str, Any]:
+def _describe(error: BaseException) -> ErrorLink:
     lines = [
         (frame.f_code.co_filename, number) for frame, number in frames_of(without_probe_frames(error.__traceback__))
     ]
     users = [line for line in lines if is_users(line[0])]
-    pid, serial = getattr(error, ERROR_TAG, (None, None))
+    tag = getattr(error, ERROR_TAG, None)
     return {
         "type": type(error).__name__,
         "module": str(type(error).__module__).partition(".")[0],
         "message": message_of(error),
-        "serial": serial if pid == os.getpid() else None,
+        "serial": tag.serial if isinstance(tag, ErrorTag) and tag.pid == os.getpid() else None,
         "location": format_line(users[-1] if users else None),
         "raised_in": installed_package(lines[-1][0]) if lines else None,
     }
 
 
-def record_uncaught(journal: Journal, error: BaseException) -> None:
-    chain = _chain(error)
-    for listener in journal.on_uncaught:
-        for link in chain:
-            with journal.guarded():
-                listener(link)
-    with journal.guarded():
-        journal.write_ending(kind="exception", chain=[_describe(link) for link in chain])
+def _before(owner: Any, name: str, listener: Callable[..., None], journal: Journal) -> None:
+    """Let `listener` see the arguments of each call of a function."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with journal.guarded():
+            listener(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    if isinstance(owner, ModuleType):
+        watched.__module__ = owner.__name__  # pickle finds a function by this
+    setattr(owner, name, watched)
+
+
+def _caller_of_traceback() -> str:
+    """Return the file that called into the `traceback` module."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_filename in (__file__, traceback.__file__):
+        frame = frame.f_back
+    return frame.f_code.co_filename if frame is not None else ""
+
+
+class _Endings:
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._is_shutting_down = False
+        self.forget_process()
+
+    def forget_process(self) -> None:
+        self._strength = 0
+        self._main_thread = threading.get_ident()
+
+    def _write(self, evidence: Evidence, chain: list[ErrorLink]) -> None:
+        self._strength = _STRENGTH[evidence]
+        if evidence in ("printed", "failed a test"):  # the process goes on, and would write over the calls that matter
+            self._journal.set_aside(has_calls=any(link["serial"] is not None for link in chain))
+        self._journal.write_ending({"evidence": evidence, "chain": chain, "time": time.time()})
+
+    def record(self, evidence: Evidence, error: BaseException | None) -> None:
+        """Keep the strongest evidence: of equals the last, but the first test that failed."""
+        is_superseded = _STRENGTH[evidence] < self._strength or self._strength == _STRENGTH["failed a test"]
+        if error is None or is_superseded or not (evidence == "uncaught" or self._journal.frameworks):
+            return
+        chain = _chain(error)
+        listeners = [*self._journal.on_error, *(self._journal.on_fatal_error if evidence != "printed" else ())]
+        for listener in listeners:
+            for link in chain:
+                with self._journal.guarded():
+                    listener(link)
+        with self._journal.guarded():
+            self._write(evidence, [_describe(link) for link in chain])
+
+    def at_exit(self) -> None:
+        self._is_shutting_down = True
+        if self._strength < _STRENGTH["uncaught"]:  # a script may have replaced the hook, but the error is left here
+            self.record("uncaught", getattr(sys, "last_value", None))
+
+    def on_exit_call(self, status: object = None) -> None:
+        handled = sys.exc_info()[1]
+        if status not in (None, 0) and isinstance(handled, Exception):
+            self.record("exited", handled)
+
+    def on_error_freed(self, serial: int) -> None:
+        """`raise SystemExit` has no hook. But only its context is freed with no code running, and before shutdown."""
+        is_at_top = sys._getframe(1).f_back is None and threading.get_ident() == self._main_thread
+        if is_at_top and not self._is_shutting_down and self._strength < _STRENGTH["exited"]:
+            link: ErrorLink = {
+                "type": "",
+                "module": "",
+                "message": "",
+                "serial": serial,
+                "location": None,
+                "raised_in": None,
+            }
+            self._write("exited", [link])
+
+    def on_printed(self, *args: Any, **kwargs: Any) -> None:
+        error = next((item for item in (*args, *kwargs.values()) if isinstance(item, Exception)), None)
+        self.record("printed", error)
+
+    def on_formatted(self, *args: Any, **kwargs: Any) -> None:
+        """Libraries format errors that they go on to hide or to wrap. The user's code does so to show them."""
+        if is_users(_caller_of_traceback()):
+            self.on_printed(*args, **kwargs)
+
+    def watch_unittest(self) -> None:
+        def on_result(*args: Any, err: Any = None, **_: Any) -> None:
+            info = err or args[-1]
+            self.record("failed a test", info[1] if isinstance(info, tuple) else None)
+
+        for name in ("addError", "addFailure", "addSubTest"):
+            _before(sys.modules["unittest.result"].TestResult, name, on_result, self._journal)
+
+    def watch_pytest(self) -> None:
+        def on_report(call: Any, report: Any) -> None:
+            if report.failed and call.excinfo is not None:
+                self.record("failed a test", call.excinfo.value)
+
+        with self._journal.guarded():  # this sees each report once expected failures have been told from real ones
+            _before(sys.modules["_pytest.runner"], "check_interactive_exception", on_report, self._journal)
 
 
 def watch_endings(journal: Journal) -> None:
-    previous = sys.excepthook
+    endings, previous = _Endings(journal), sys.excepthook
     uses_own_faulthandler = faulthandler.is_enabled()
-    recorded: list[BaseException] = []
 
-    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        recorded.append(error)
-        record_uncaught(journal, error)
+    def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        endings.record("uncaught", error)
         with journal.guarded():
             for link in _chain(error):
                 link.__traceback__ = without_probe_frames(link.__traceback__)
         previous(kind, error, error.__traceback__)
-
-    def at_exit() -> None:
-        # A script may have replaced the hook, but Python still leaves the error here.
-        error = getattr(sys, "last_value", None)
-        if error is not None and not recorded:
-            record_uncaught(journal, error)
 
     def watch_signals() -> None:
         if not uses_own_faulthandler:
@@ -76,5 +172,13 @@ def watch_endings(journal: Journal) -> None:
             faulthandler.enable(_fault_files[-1], all_threads=False)
 
     sys.excepthook = excepthook
-    atexit.register(at_exit)
+    atexit.register(endings.at_exit)
+    os.register_at_fork(after_in_child=endings.forget_process)
+    _before(sys, "exit", endings.on_exit_call, journal)
+    _before(os, "_exit", endings.on_exit_call, journal)
+    _before(traceback, "print_exception", endings.on_printed, journal)
+    _before(traceback, "format_exception", endings.on_formatted, journal)
+    imports.watch("unittest.result", endings.watch_unittest)
+    imports.watch("_pytest.runner", endings.watch_pytest)
     journal.on_open = watch_signals
+    journal.on_error_freed = endings.on_error_freed

@@ -11,13 +11,25 @@ import itertools
 import json
 import os
 import platform
+import shutil
 import sys
 import tempfile
 import time
 import traceback
+from os import _exit  # the real one: `endings` wraps the name in `os`
 from typing import Any, Callable, Hashable, Iterator, Sequence
 
 from . import layout
+from .protocol import (
+    CallTemplate,
+    ErrorEnding,
+    Finding,
+    ProbeOptions,
+    ProcessDescription,
+    RaisedRecord,
+    TensorDescription,
+    ValuesHeader,
+)
 from .ring import Ring
 
 RING_BYTES = 8 << 20
@@ -28,10 +40,31 @@ KEPT_FILES = {"graph": 256, "values": 32}
 ERROR_TAG = "_minrepro_serial"
 
 
+class ErrorTag:
+    """Marks an error with the call that raised it. It is freed with that error, and says so."""
+
+    def __init__(self, serial: int, on_freed: Callable[[int], None]) -> None:
+        self.pid = os.getpid()
+        self.serial = serial
+        self._on_freed = on_freed
+
+    def __del__(self) -> None:
+        try:
+            if self.pid == os.getpid():
+                self._on_freed(self.serial)
+        except Exception:  # late in the shutdown even this module's names are gone
+            pass
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ((self.pid, self.serial),)  # an error may be pickled for a process that has no probe
+
+
 class Template:
+    """The encoded description of a call or of its results, and how often that call has returned."""
+
     __slots__ = ("listed", "successes", "text")
 
-    def __init__(self, description: Any) -> None:
+    def __init__(self, description: CallTemplate | list[TensorDescription]) -> None:
         self.text = json.dumps(description, separators=(",", ":")).encode()
         self.successes = 0
         self.listed = False
@@ -53,16 +86,20 @@ def message_of(error: BaseException) -> str:
 
 
 class Journal:
-    def __init__(self, root: str, options: dict[str, Any]) -> None:
+    """Writes the files of one process, in a folder that is made when the first is needed."""
+
+    def __init__(self, root: str, options: ProbeOptions) -> None:
         self.root = root
         self.options = options
         self.environment: dict[str, Any] = {}
         self.after_call: Callable[[int], None] | None = None
         self.on_open: Callable[[], None] = lambda: None
-        self.on_uncaught: list[Callable[[BaseException], None]] = []
+        self.on_error: list[Callable[[BaseException], None]] = []  # it may turn out to be the failure
+        self.on_fatal_error: list[Callable[[BaseException], None]] = []  # the script has given up on it
+        self.on_error_freed: Callable[[int], None] = lambda serial: None
         self._serials = itertools.count(1)
         self._variables: dict[str, str] = {}
-        self._frameworks: list[str] = []
+        self.frameworks: list[str] = []
         self.forget_process()
 
     def forget_process(self) -> None:
@@ -83,21 +120,22 @@ class Journal:
 
     def importing(self, framework: str) -> None:
         # Read before the import: frameworks set some of these variables themselves.
-        if not self._frameworks:
+        if not self.frameworks:
             self._variables = layout.behaviour_variables(os.environ)
-        self._frameworks.append(framework)
+        self.frameworks.append(framework)
         self.describe_process()
 
     def describe_process(self) -> None:
         rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-        description = {
+        description: ProcessDescription = {
             "pid": os.getpid(),
             "python": sys.executable,
             "rank": int(rank) if rank.isdigit() else None,
-            "frameworks": self._frameworks,
+            "frameworks": self.frameworks,
             "libraries": layout.cuda_libraries() if "gpu" in self.environment else [],
             "env": self._variables,
             "late_env": layout.behaviour_variables(os.environ),
+            "device_env": {name: os.environ[name] for name in layout.DEVICE_VARIABLES if name in os.environ},
             "environment": {"python": platform.python_version(), **self.environment},
         }
         write_json(self.path(layout.PROCESS), description)
@@ -105,7 +143,7 @@ class Journal:
     def template(self, key: Hashable) -> Template | None:
         return self._templates.get(key)
 
-    def add_template(self, key: Hashable, description: Any) -> Template:
+    def add_template(self, key: Hashable, description: CallTemplate | list[TensorDescription]) -> Template:
         if len(self._templates) >= MAX_TEMPLATES:
             self._templates.clear()
         template = self._templates[key] = Template(description)
@@ -155,9 +193,9 @@ class Journal:
         innermost = not hasattr(error, ERROR_TAG)
         if innermost:
             with contextlib.suppress(AttributeError):
-                setattr(error, ERROR_TAG, (os.getpid(), serial))
-            record = {"type": type(error).__name__, "message": message_of(error), "time": time.time()}
-            self.note("e", serial, {**record, "details": details})
+                setattr(error, ERROR_TAG, ErrorTag(serial, self.on_error_freed))
+            name, message = type(error).__name__, message_of(error)
+            self.note("e", serial, RaisedRecord(type=name, message=message, time=time.time(), details=details))
         else:
             self.note("u", serial, None)
         return innermost
@@ -166,27 +204,42 @@ class Journal:
         """Write a side file. Only the most recent of each kind stay, so that a long run takes bounded space."""
         paths = self._kept.setdefault(kind, [])
         paths.append(self.path(f"{kind}-{name}"))
-        with open(paths[-1], "wb") as file:
+        draft = self.path(f".{kind}-{name}")
+        with open(draft, "wb") as file:
             file.writelines(content)
+        os.replace(draft, paths[-1])
         while len(paths) > KEPT_FILES[kind]:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(paths.pop(0))
 
     def keep_values(self, key: str, dtype: str, shape: Sequence[int], raw: bytes | bytearray) -> None:
-        self.keep("values", key, json.dumps({"dtype": dtype, "shape": list(shape)}).encode() + b"\n", raw)
+        self.keep("values", key, json.dumps(ValuesHeader(dtype=dtype, shape=list(shape))).encode() + b"\n", raw)
 
-    def write_ending(self, **ending: Any) -> None:
+    def set_aside(self, has_calls: bool) -> None:
+        """Keep the ring and the side files as they are now. A script may log many errors that no call raised."""
+        folder = self.path(layout.SET_ASIDE)
+        shutil.rmtree(folder, ignore_errors=True)
+        if has_calls and self._ring is not None:
+            os.mkdir(folder)
+            self._ring.copy_to(os.path.join(folder, layout.RING))
+            for path in {path for paths in self._kept.values() for path in paths}:
+                with contextlib.suppress(FileNotFoundError):
+                    os.link(path, os.path.join(folder, os.path.basename(path)))
+
+    def write_ending(self, ending: ErrorEnding) -> None:
         self.describe_process()
-        write_json(self.path(layout.ENDING), {"time": time.time(), **ending})
+        write_json(self.path(layout.ENDING), ending)
 
     def stop_run(self, kind: str, serial: int, message: str, **details: Any) -> None:
         """End a run that would go on, because what the user asked to watch for has happened."""
-        self.write_ending(kind=kind, serial=serial, message=message, details=details)
+        self.describe_process()
+        finding = Finding(kind=kind, serial=serial, message=message, details=details, time=time.time())
+        write_json(self.path(layout.FINDING), finding)
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
         open(os.path.join(self.root, layout.STOP), "w").close()
-        os._exit(1)
+        _exit(1)
 
     def log_fault(self, text: str | None = None) -> None:
         """A fault of the tracer is logged, and never reaches the user's script."""

@@ -6,8 +6,8 @@ from typing import Dict, List, Mapping
 
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 MAIN = os.path.join(BOOT_FOLDER, "_minrepro_main.py")
-# Framework -> the subpackage with its `tracer` and `trial` modules.
-FRAMEWORKS = {"torch": "pytorch", "jax": "jax_hooks", "tensorflow": "tf_hooks"}
+FRAMEWORKS = ("torch", "jax", "tensorflow")  # each is a subpackage here and in `frameworks`
+SCRIPT_NAME = "repro.py"
 
 JOURNAL_VARIABLE = "MINREPRO_JOURNAL"
 OPTIONS = "options.json"
@@ -20,6 +20,8 @@ RING = "ring"
 DISTINCT = "distinct"
 PROCESS = "process.json"
 ENDING = "ending.json"
+FINDING = "finding.json"
+SET_ASIDE = "set-aside"  # a folder with the ring and its side files, as they were at an error that the process outlived
 FAULT = "fault"
 TRACER_LOG = "tracer.log"
 RING_HEADER_BYTES = 8
@@ -50,6 +52,7 @@ _NOT_BEHAVIOUR = re.compile(
     r"PATH|DIR|ROOT|HOME|FILE|CACHE$|VERSION|_LOG(DEST|LEVEL|INFO|WARN|ERR|_)|TOKEN|SECRET|KEY|PASSWORD|^TF_CONFIG$"
     r"|^TF_VAR_|^JAX_PLATFORM|^XLA_PYTHON_CLIENT|^JAX_TRACEBACK|^JAX_COORD|^PYTORCH_BUILD|^PYTORCH_NVML"
 )
+DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 
 
 def cuda_libraries(process: str = "self") -> List[str]:

@@ -16,6 +16,8 @@ _MAX_LINE = 1 << 16
 
 
 class LineWatcher:
+    """Reads what has been added to standard error since the last call."""
+
     def __init__(self, journal: Journal, pattern: str) -> None:
         self._journal = journal
         self._pattern = pattern

@@ -13,6 +13,8 @@ _HEAD = struct.Struct("<Q")
 
 
 class Ring:
+    """Writes lines, over the oldest once it is full. The header counts the bytes of the whole lines."""
+
     def __init__(self, path: str, capacity: int) -> None:
         size = RING_HEADER_BYTES + capacity
         with open(path, "w+b") as file:
@@ -38,13 +40,23 @@ class Ring:
             self._written += size
             _HEAD.pack_into(memory, 0, self._written)
 
+    def copy_to(self, path: str) -> None:
+        with self._lock, open(path, "wb") as file:
+            file.write(self._memory[: RING_HEADER_BYTES + self._written])
+
 
 def read_lines(path: str) -> list[bytes]:
-    """The whole lines still in a ring, oldest first."""
+    """Return the whole lines still in a ring, oldest first. Its process may still be writing."""
     with open(path, "rb") as file:
         header, body = file.read(RING_HEADER_BYTES), file.read()
-    written = _HEAD.unpack(header)[0] if len(header) == RING_HEADER_BYTES else 0
-    if written <= len(body):
-        return body[:written].splitlines()
-    head = written % len(body)
-    return (body[head:] + body[:head]).splitlines()[1:]
+        header_after = os.pread(file.fileno(), RING_HEADER_BYTES, 0)
+    if len(header) < RING_HEADER_BYTES:
+        return []
+    (written,), (written_after,) = _HEAD.unpack(header), _HEAD.unpack(header_after)
+    head = written % len(body) if written > len(body) else 0
+    lines = (body[head:] + body[:head])[:written]
+    if written_after <= len(body):
+        return lines.splitlines()
+    # The oldest bytes are cut, and a line that the header does not count yet may lie over them.
+    overwritten = written_after - max(written, len(body))
+    return lines[overwritten:].splitlines()[2:]

@@ -8,10 +8,10 @@ import sys
 from typing import Sequence
 
 from . import sandbox_audit, sandbox_landlock
+from .layout import SCRIPT_NAME
 from .lifetime import die_with
 
 BUBBLEWRAP, LANDLOCK, AUDIT = "bubblewrap", "landlock", "audit"
-SCRIPT_NAME = "repro.py"
 
 
 def confine(kind: str, writable: Sequence[str]) -> None:
@@ -24,6 +24,12 @@ def confine(kind: str, writable: Sequence[str]) -> None:
         raise ValueError(f"no such sandbox: {kind}")
 
 
+def run_script() -> None:
+    sys.argv = [SCRIPT_NAME]
+    sys.path.insert(0, os.getcwd())
+    runpy.run_path(os.path.abspath(SCRIPT_NAME), run_name="__main__")
+
+
 def main(arguments: list[str]) -> None:
     """KIND WRITABLE...: run the script in the working folder, in a fresh interpreter."""
     kind = arguments[0]
@@ -31,7 +37,4 @@ def main(arguments: list[str]) -> None:
     confine(kind, arguments[1:])
     if kind != AUDIT:
         os.execv(sys.executable, [sys.executable, SCRIPT_NAME])
-    # An audit hook does not survive exec.
-    sys.argv = [SCRIPT_NAME]
-    sys.path.insert(0, os.getcwd())
-    runpy.run_path(os.path.abspath(SCRIPT_NAME), run_name="__main__")
+    run_script()  # an audit hook does not survive exec

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar
 
 from minrepro.model.budget import Budget
-from minrepro.model.program import Program
-from minrepro.reduce.interfaces import Oracle, Rules
-from minrepro.reduce.order import size_key
-from minrepro.reduce.verdicts import Policy, Verdicts
+from minrepro.model.report import PassCount
+from minrepro.model.threads import Threads
+from minrepro.reduce.answers import Answers, Judge
+from minrepro.reduce.subject import Subject
 
-Pass = Callable[["Problem"], None]
-
-_MAX_REHEARSED_CALLS = 8  # a long program has candidates enough in each pass
-_REHEARSED_PER_JOB = 4
+T = TypeVar("T")
+S = TypeVar("S", bound=Subject[Any])
 
 
-class Problem:
-    """Holds the best Program, and accepts a candidate only if it is smaller and still fails.
+class Problem(Generic[T, S]):
+    """Holds the best case, and accepts a candidate only if it is smaller and still fails.
 
     Passes are written as if trials ran one by one. Candidates that are likely to be asked about next are started
     early, but answers are used in the order of asking, so the result does not depend on the number of jobs.
@@ -29,122 +27,84 @@ class Problem:
 
     def __init__(
         self,
-        program: Program,
-        oracle: Oracle,
-        rules: Rules | None = None,
-        budget: Budget | None = None,
-        policy: Policy | None = None,
-        on_improve: Callable[[Program], None] = lambda _: None,
+        case: T,
+        subject: S,
+        judge: Judge[T],
+        threads: Threads,
+        budget: Budget,
+        on_improve: Callable[[T], None] = lambda _: None,
     ) -> None:
-        self.rules = rules or Rules()
-        self.history = [program]  # every Program that was accepted, to go back to
-        self.coming_passes: Sequence[Pass] = ()  # the one that runs, and those after it
-        self.boundaries: frozenset[tuple[str, int]] = frozenset()  # dials, at sizes below which nothing failed
-        self._oracle = oracle
-        self._verdicts = Verdicts(oracle, policy or Policy(), budget or Budget())
+        self.subject = subject
+        self.history = [case]  # every case that was accepted, to go back to
+        self._judge = judge
+        self._budget = budget
+        self._answers = Answers(judge, subject.fingerprint, threads, budget)
         self._on_improve = on_improve
-        self._key = size_key(program, self.rules)
-        self._observed_at = 1  # the length of the history when result shapes were last right
-        self._rehearsed: deque[Program] = deque()
-        self._has_more_to_rehearse = True
-
-    def __enter__(self) -> Problem:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._verdicts.close()
+        self._size = subject.size(case)
+        self._observed_at = 1  # the length of the history when the best case was last observed
 
     @property
-    def best(self) -> Program:
+    def best(self) -> T:
         return self.history[-1]
 
-    def _smaller(self, candidates: Iterable[Program | None]) -> Iterator[tuple[int, Program]]:
-        numbered = enumerate(candidates)
-        return ((n, c) for n, c in numbered if c is not None and size_key(c, self.rules) < self._key)
+    def _smaller(self, candidates: Iterable[T | None]) -> Iterator[tuple[int, T]]:
+        for position, candidate in enumerate(candidates):
+            self._budget.check()
+            if candidate is not None and self.subject.size(candidate) < self._size:
+                yield position, candidate
 
-    def _failing(
-        self, candidates: Iterable[Program | None], then: Iterable[Program | None] = ()
-    ) -> Iterator[tuple[int, Program]]:
+    def _failing(self, candidates: Iterable[T | None], then: Iterable[T | None] = ()) -> Iterator[tuple[int, T]]:
         remaining = itertools.tee(self._smaller(candidates), 1)[0]
         hinted = itertools.tee(self._smaller(then), 1)[0]
         for position, candidate in remaining:
-            ahead = (program for _, program in itertools.chain(copy.copy(remaining), copy.copy(hinted)))
-            if self._verdicts.fails(candidate, itertools.chain(ahead, self._of_coming_passes())):
+            ahead = (case for _, case in itertools.chain(copy.copy(remaining), copy.copy(hinted)))
+            if self._answers.fails(candidate, ahead):
                 yield position, candidate
 
-    def _of_coming_passes(self) -> Iterator[Program]:
-        # On two cores, a trial that turns out useless has slowed the one that mattered.
-        if self._oracle.width <= 2 or len(self.best.calls) > _MAX_REHEARSED_CALLS:
-            return
-        if not self._rehearsed and self._has_more_to_rehearse:
-            wanted = _REHEARSED_PER_JOB * self._oracle.width
-            self._rehearsed.extend(_Rehearsal(self, wanted).candidates())
-            self._has_more_to_rehearse = len(self._rehearsed) == wanted
-        while self._rehearsed:
-            yield self._rehearsed.popleft()
-
-    def consider(self, candidate: Program | None) -> bool:
+    def consider(self, candidate: T | None) -> bool:
         return self.first([candidate]) is not None
 
-    def first(self, candidates: Iterable[Program | None], then: Iterable[Program | None] = ()) -> int | None:
+    def first(self, candidates: Iterable[T | None], then: Iterable[T | None] = ()) -> int | None:
         """Accept the first candidate that is smaller and fails, and return its position. `then` may come next."""
         for position, candidate in self._failing(candidates, then):
-            if self._verdicts.confirms(candidate):
-                self._accept(candidate)
+            if self._answers.confirms(candidate):
+                self.history.append(candidate)
+                self._size = self.subject.size(candidate)
+                self._on_improve(candidate)
                 return position
         return None
 
-    def survey(self, candidates: Iterable[Program | None]) -> list[int]:
-        """The positions of those that are smaller and fail. None is accepted, so all can run at once."""
+    def survey(self, candidates: Iterable[T | None]) -> list[int]:
+        """Return the positions of those that are smaller and fail. None is accepted, so all can run at once."""
         return [position for position, _ in self._failing(candidates)]
 
-    def each(self, propose: Callable[[Program], Iterable[Program | None]]) -> None:
-        """Walk through the proposals for the best Program. After a success, go on from the same position."""
+    def each(self, propose: Callable[[T], Iterable[T | None]]) -> None:
+        """Walk through the proposals for the best case. After a success, go on from the same position."""
         position = 0
         while (found := self.first(itertools.islice(propose(self.best), position, None))) is not None:
             position += found
 
-    def _accept(self, candidate: Program) -> None:
-        self.history.append(candidate)
-        self._key = size_key(candidate, self.rules)
-        self._rehearsed.clear()
-        self._has_more_to_rehearse = True
-        self._on_improve(candidate)
-
     def refresh(self) -> None:
-        """Bring the shapes of results up to date, before one of them is made an input."""
+        """Bring the best case up to date with a run of it, such as the shapes of a Program's results."""
         if self._observed_at != len(self.history):
-            self.history[-1] = self._oracle.observed(self.best)
+            self.history[-1] = self.subject.observed(self.best)
             self._observed_at = len(self.history)
 
-
-class _Enough(Exception):
-    pass
-
-
-class _Rehearsal(Problem):
-    """Runs the coming passes as if no candidate failed, to learn what they will ask. It starts no trial."""
-
-    def __init__(self, real: Problem, wanted: int) -> None:
-        vars(self).update(vars(real))
-        self._wanted = wanted
-        self._asked: list[Program] = []
-
-    def _failing(
-        self, candidates: Iterable[Program | None], then: Iterable[Program | None] = ()
-    ) -> Iterator[tuple[int, Program]]:
-        for _, candidate in self._smaller(candidates):
-            if not self._verdicts.is_started(candidate):
-                self._asked.append(candidate)
-            if len(self._asked) == self._wanted:
-                raise _Enough
-        return iter(())
-
-    def refresh(self) -> None:
-        """That would take a trial."""
-
-    def candidates(self) -> list[Program]:
-        with contextlib.suppress(_Enough):
-            for run_pass in self.coming_passes:
+    def reduce(self, counts: dict[str, PassCount]) -> None:
+        """Run the subject's passes in turn until none finds anything, and add what each cost to `counts`."""
+        idle = 0
+        for run_pass in itertools.cycle(self.subject.passes):
+            if idle == len(self.subject.passes):
+                return
+            accepted, trials, started = len(self.history), self._judge.trial_count, time.monotonic()
+            try:
                 run_pass(self)
-        return self._asked
+            finally:
+                before = counts.get(run_pass.__name__, PassCount(run_pass.__name__))
+                counts[before.name] = PassCount(
+                    before.name,
+                    before.trials + self._judge.trial_count - trials,
+                    before.successes + len(self.history) - accepted,
+                    round(before.seconds + time.monotonic() - started, 3),
+                )
+            idle = 0 if len(self.history) > accepted else idle + 1

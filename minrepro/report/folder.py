@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,14 +19,17 @@ from minrepro.model.recording import Recording
 from minrepro.model.redaction import Redactor
 from minrepro.model.report import Report
 from minrepro.model.script import Script
-from minrepro.report.header import docstring
+from minrepro.model.threads import Threads
+from minrepro.probe.layout import SCRIPT_NAME
+from minrepro.report.header import without_docstring
 from minrepro.report.issue import issue_text
 
 DEFAULT_PARENT = Path("minrepro-out")
-SCRIPT, ISSUE, REPORT = "repro.py", "issue.md", "report.json"
+SCRIPT, ISSUE, REPORT = SCRIPT_NAME, "issue.md", "report.json"
 # Not for sharing: these may hold the run's values. They are removed when the reduction ends by itself.
 _RESUME = ".resume"
 RESUME_RECORDING, RESUME_BEST = f"{_RESUME}/recording.minrepro", f"{_RESUME}/best.minrepro"
+RESUME_SOURCE = f"{_RESUME}/source.minrepro"
 _NEEDED_BYTES = 1 << 18
 
 
@@ -41,13 +44,15 @@ def _new_folder(label: str) -> Path:
 
 
 def _advice(path: Path) -> str:
-    resume = f" To go on with the run in it: minrepro reduce {path}" if (path / RESUME_RECORDING).exists() else ""
+    resume = f" To go on with the run in it: minrepro reduce {path}" if (path / _RESUME).exists() else ""
     return f"Name a new folder with --out.{resume}"
 
 
 class OutputFolder:
+    """Writes the files of one result, and redacts all but the script, which was redacted before it ran."""
+
     def __init__(self, path: Path, made: list[Path], redactor: Redactor) -> None:
-        self._redactor = redactor
+        self.redactor = redactor
         self.path = path
         self._made = made
         self._data_files: dict[str, str] = {}
@@ -70,63 +75,72 @@ class OutputFolder:
             raise UsageError(f"Cannot use {top} as the output folder: {error.strerror}.") from error
         return OutputFolder(path, made if requested else [path, *made], redactor)
 
-    def save_for_resuming(self, name: str, content: object) -> None:
+    def save_for_resuming(self, name: str, content: object, redacts: bool = True) -> None:
         (self.path / _RESUME).mkdir(mode=0o700, exist_ok=True)
-        archive.write(self.path / name, content, self._redactor.json)
+        archive.write(self.path / name, content, self.redactor.json if redacts else lambda data: data)
 
-    def save_recording(self, recording: Recording) -> None:
-        """Beside the first trials. No other file is written before it, so a folder that has any can be resumed."""
+    def save_recording(self, recording: Recording, threads: Threads) -> None:
+        """Save beside the first trials. No other file is written before it, so a folder that has any can be resumed."""
         self._finish_saving()
-        pool = ThreadPoolExecutor(1)
-        self._saving = pool.submit(self.save_for_resuming, RESUME_RECORDING, recording)
-        pool.shutdown(wait=False)
+        self._saving = threads.start(self.save_for_resuming, RESUME_RECORDING, recording)
 
     def _finish_saving(self) -> None:
         if self._saving is not None:
             self._saving.result()
 
     def write(self, name: str, text: str) -> None:
-        self._write_as_is(name, self._redactor.text(text))
+        self._write_as_is(name, self.redactor.text(text))
 
     def _write_as_is(self, name: str, text: str) -> None:
         self._finish_saving()
         draft = self.path / f".{name}.tmp"
         try:
-            draft.write_text(text, encoding="utf-8", errors="replace")
+            draft.write_bytes(text.encode(errors="replace"))
             draft.replace(self.path / name)
         except OSError as error:
             draft.unlink(missing_ok=True)
             raise UsageError(f"Cannot write {self.path / name}: {error.strerror}.") from error
 
-    def write_script(self, script: Script, header: str = "") -> None:
+    def _write_script(self, script: Script) -> None:
         digests = {name: data.digest for name, data in script.files.items()}
         if digests != self._data_files:
             try:
                 script.write_files(self.path)
             except OSError as error:
                 raise UsageError(f"Cannot write the data files in {self.path}: {error.strerror}.") from error
-        self.write(SCRIPT, header + script.source)
+        self._write_as_is(SCRIPT, script.source)
         for name in self._data_files.keys() - digests.keys():
             (self.path / name).unlink(missing_ok=True)
         self._data_files = digests
 
-    def write_result(
-        self, report: Report, script: Script | None, recording: Recording | None
-    ) -> tuple[Report, str | None]:
-        """Returns the report as written, and the text of repro.py."""
-        source = None
+    def write_draft(self, script: Script) -> None:
+        """Write the best script so far. What an earlier run said about another script is taken back first."""
+        for name in (REPORT, ISSUE):
+            (self.path / name).unlink(missing_ok=True)
+        self._write_script(script)
+
+    def write_result(self, report: Report, script: Script | None, recording: Recording | None) -> Report:
+        """Write the three files, and return the report as written. The script comes from `engine.deliver`, as it is."""
         # Before anything escapes or clips the text, after which a secret would no longer be recognised.
-        report = codec.decode(Report, self._redactor.json(codec.encode(report)))
+        report = codec.decode(Report, self.redactor.json(codec.encode(report)))
+        code = None
         if script is not None:
-            lines = sum(bool(line.strip()) for line in script.source.splitlines())
+            code = without_docstring(script.source)
+            lines = sum(bool(line.strip()) and not line.startswith("#") for line in code.splitlines())
             report = replace(report, reduced=replace(report.reduced, lines=lines))
-            source = self._redactor.text(docstring(report) + script.source)
-            self.write_script(script, docstring(report))
-        self.write(ISSUE, issue_text(report, script.source if script else None, recording))
+            self._write_script(script)
+        self.write(ISSUE, issue_text(report, code, recording))
         self._write_as_is(REPORT, json.dumps(codec.encode(report), indent=2) + "\n")
-        if not report.stopped:
-            shutil.rmtree(self.path / _RESUME, ignore_errors=True)
-        return report, source
+        return report
+
+    @property
+    def resumable_path(self) -> Path | None:
+        """The folder's path, if `minrepro reduce` could go on from it."""
+        self._finish_saving()
+        return self.path if any((self.path / name).exists() for name in (RESUME_RECORDING, RESUME_SOURCE)) else None
+
+    def forget_how_to_resume(self) -> None:
+        shutil.rmtree(self.path / _RESUME, ignore_errors=True)
 
     def close(self) -> None:
         """Take back the folders that we made, if nothing came of the run."""

@@ -26,6 +26,8 @@ _TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Draft:
+    """What would be published."""
+
     folder: Path
     title: str
     files: dict[str, str]

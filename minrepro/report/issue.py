@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from minrepro.model.failure import Failure
-from minrepro.model.messages import fatal_line, printable
+from minrepro.model.messages import printable
 from minrepro.model.recording import Event, Recording
 from minrepro.model.report import Note, Report, Verified
+from minrepro.symptoms import symptom_of
 
 MAX_CHARACTERS = 65_536  # GitHub's limit for an issue
 _MAX_LOG, _MAX_SOURCE, _MAX_NOTES, _MAX_NOTE = 6000, 30_000, 14, 400
@@ -80,10 +81,8 @@ class _Parts:
 
 def _log(failure: Failure, verified: Verified) -> str:
     """What the reproducer printed, where it ran. The original error would describe the user's own model."""
-    if failure.kind == "signal" and verified.error:
-        line = fatal_line(verified.output)
-        return f"{failure.type}: {line}" if line else verified.error
-    return _START_UP_LINE.sub("", verified.output).strip() or ": ".join(filter(None, (failure.type, failure.message)))
+    quoted = symptom_of(failure).quoted(verified)
+    return _START_UP_LINE.sub("", quoted).strip() or ": ".join(filter(None, (failure.type, failure.message)))
 
 
 def _parts(report: Report, failure: Failure, source: str | None, recording: Recording | None) -> _Parts:
@@ -141,7 +140,10 @@ def _fields(report: Report, parts: _Parts) -> dict[str, str]:
 def issue_text(report: Report, source: str | None, recording: Recording | None) -> str:
     failure = report.failure
     if failure is None:
-        return f"# No failure\n\n{_bullets('Findings', report.findings)}\n"
+        heading = (
+            "No failure" if report.verdict == "no-failure" else "Interrupted" if report.stopped else "No error named"
+        )
+        return f"# {heading}\n\n{_bullets('Findings', report.findings)}\n"
     title = f"{failure.op}: {failure.title}" if failure.op else failure.title
     title = textwrap.wrap(title, 200, max_lines=1, placeholder=" ...")[0] if title.strip() else title
     fields = _fields(report, _parts(report, failure, source, recording))

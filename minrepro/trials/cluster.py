@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from minrepro.model.script import Script
 from minrepro.trials.limits import IMPORT_TIMEOUT_S, POLL_S
 from minrepro.trials.local import LocalRunner
 from minrepro.trials.outcome import Isolation, Outcome, Runner
+from minrepro.trials.places import Place
+from minrepro.trials.prestart import Hint
 from minrepro.trials.spread import RunnerLost, SpreadRunner
 
 _MAX_ACTORS = 16
@@ -34,13 +36,18 @@ class _Node:
 
     def __init__(self, python: str | None, jobs: int) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="minrepro-")
-        self._runner = LocalRunner(python or sys.executable, Path(self._scratch.name), Budget(), jobs)
+        self._python = python or sys.executable
+        self._runner = LocalRunner(self._python, Place(Path(self._scratch.name)), jobs)
 
-    def prepare(self, framework: str, env: Mapping[str, str], stock: int) -> None:
-        self._runner.prepare(framework, env, stock)
+    def has_interpreter(self) -> bool:
+        return shutil.which(self._python) is not None
+
+    def expect(self, hint: Hint) -> None:
+        if self.has_interpreter():
+            self._runner.expect(hint)
 
     def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
-        return self._runner.run(script, isolation, timeout)
+        return self._runner.run(script, isolation, timeout, Budget())
 
     def close(self) -> None:
         self._runner.close()
@@ -48,31 +55,31 @@ class _Node:
 
 
 class _Actor:
-    def __init__(self, ray: Any, resources: dict[str, Any], python: str | None, jobs: int, budget: Budget) -> None:
+    def __init__(self, ray: Any, resources: dict[str, Any], python: str | None, jobs: int) -> None:
         self.jobs = self.ready = jobs
         self._ray = ray
-        self._budget = budget
+        self._python = python
         self._is_up = False
         options = {"max_restarts": -1, "max_concurrency": jobs + 1, "scheduling_strategy": "SPREAD", **resources}
         self._handle = ray.remote(**options)(_Node).remote(python, jobs)
 
-    def prepare(self, framework: str, env: Mapping[str, str], stock: int = 0) -> None:
-        self._handle.prepare.remote(framework, env, stock)
+    def expect(self, hint: Hint) -> None:
+        self._handle.expect.remote(hint)
 
-    def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
-        if not self._is_up:
-            self._result(self._handle.__ray_ready__.remote(), _START_S)
+    def run(self, script: Script, isolation: Isolation, timeout: float, budget: Budget) -> Outcome:
+        if not self._is_up and not self._result(self._handle.has_interpreter.remote(), _START_S, budget):
+            raise UsageError(f"--python: no such interpreter on the cluster's nodes: {self._python}")
         self._is_up = False
         outcome: Outcome = self._result(
-            self._handle.run.remote(script, isolation, timeout), timeout + 2 * IMPORT_TIMEOUT_S
+            self._handle.run.remote(script, isolation, timeout), timeout + 2 * IMPORT_TIMEOUT_S, budget
         )
         self._is_up = True
         return outcome
 
-    def _result(self, reference: Any, seconds: float) -> Any:
+    def _result(self, reference: Any, seconds: float, budget: Budget) -> Any:
         deadline = time.monotonic() + seconds
         while not self._ray.wait([reference], timeout=POLL_S)[0]:
-            self._budget.check()
+            budget.check()
             if time.monotonic() > deadline:
                 raise RunnerLost("the cluster has no free node")
         try:
@@ -95,7 +102,7 @@ def accelerator_for(model: str, resources: dict[str, float]) -> str:
     return found
 
 
-def connect(address: str, python: str | None, model: str | None, jobs: int | None, budget: Budget) -> Runner:
+def connect(address: str, python: str | None, model: str | None, jobs: int | None) -> Runner:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray
@@ -110,10 +117,10 @@ def connect(address: str, python: str | None, model: str | None, jobs: int | Non
     available = ray.cluster_resources()
     if model is None:
         count, each, resources = min(jobs or _MAX_ACTORS, int(available.get("CPU", 1))), 1, {"num_cpus": 1}
-        return SpreadRunner([_Actor(ray, resources, python, each, budget) for _ in range(max(count, 1))], budget)
+        return SpreadRunner([_Actor(ray, resources, python, each) for _ in range(max(count, 1))])
     kind = accelerator_for(model, available)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and _ACCELERATOR + kind in node["Resources"]]
     each = min(jobs or _JOBS_PER_GPU, _JOBS_PER_GPU)
     count = min(int(sum(node.get("GPU", 0) for node in nodes)), (jobs or _MAX_ACTORS) // each)
     pinned = {"num_gpus": 1, "accelerator_type": kind}
-    return SpreadRunner([_Actor(ray, pinned, python, each, budget) for _ in range(max(count, 1))], budget)
+    return SpreadRunner([_Actor(ray, pinned, python, each) for _ in range(max(count, 1))])

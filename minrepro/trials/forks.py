@@ -1,4 +1,4 @@
-"""The controller's end of `probe/worker.py`."""
+"""The controller's end of `probe/fork_server.py`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ import socket
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 from minrepro.model.budget import Budget
+from minrepro.model.wire import received
 from minrepro.probe import layout
+from minrepro.probe.protocol import ServerOptions, TrialRequest, WorkerMessage
 from minrepro.trials.limits import IMPORT_TIMEOUT_S, POLL_S, kill_group, read_output, supervise
 from minrepro.trials.outcome import Outcome
 
@@ -25,15 +25,9 @@ class ParentGone(Exception):
     """The fork parent died, most likely while it imported the framework."""
 
 
-@dataclass(frozen=True)
-class Request:
-    source: str
-    folder: Path
-    log: Path
-    in_thread: bool = False
-
-
 class Worker:
+    """One fork, which may not have started yet."""
+
     def __init__(self, channel: socket.socket) -> None:
         self._channel = channel
         self._buffer = b""
@@ -52,14 +46,18 @@ class Worker:
             self._buffer += chunk
         return b"\n" in self._buffer
 
-    def _message(self) -> dict[str, Any]:
+    def _message(self) -> WorkerMessage:
         line, _, self._buffer = self._buffer.partition(b"\n")
-        return dict(json.loads(line))
+        return received(WorkerMessage, line)
+
+    def _read_start(self) -> None:
+        message = self._message()
+        self._pid = message["pid"] if message["status"] is None else None
 
     def has_started(self) -> bool:
         """Raises ParentGone if it never will."""
         while self._pid is None and self._has_message(0):
-            self._pid = self._message().get("pid")
+            self._read_start()
         return self._pid is not None
 
     def _await_start(self, budget: Budget) -> int:
@@ -67,31 +65,32 @@ class Worker:
         while self._pid is None:
             budget.check()
             if self._has_message(POLL_S):
-                self._pid = self._message().get("pid")
+                self._read_start()
             elif time.monotonic() > deadline:
                 raise ParentGone
         return self._pid
 
-    def run(self, request: Request, timeout: float, memory: int, budget: Budget) -> Outcome:
+    def run(self, request: TrialRequest, timeout: float, memory: int, budget: Budget) -> Outcome:
         self.usable = False
         self.trials += 1
         pid = self._await_start(budget)
         started = time.monotonic()
         try:
-            self._channel.sendall(json.dumps(asdict(request), default=str).encode() + b"\n")
+            self._channel.sendall(json.dumps(request).encode() + b"\n")
         except ConnectionError as error:
             raise ParentGone from error
-        cut_off = supervise(pid, self._has_message, request.log, timeout, memory, budget)
-        reply: dict[str, Any] = {"status": 1} if cut_off else self._message()
-        self.usable = reply.get("usable", False)
-        status = reply["status"] if "status" in reply else int(not reply["passed"])
-        return Outcome(status, read_output(request.log), time.monotonic() - started, cut_off)
+        log = Path(request["log"])
+        if cut_off := supervise(pid, self._has_message, log, timeout, memory, budget):
+            return Outcome(1, read_output(log), time.monotonic() - started, cut_off)
+        reply = self._message()
+        self.usable = reply["usable"]
+        return Outcome(reply["status"] or 0, read_output(log), time.monotonic() - started)
 
     def close(self, wait: bool = False) -> None:
         """With `wait`, until the process is gone: the parent closes the channel when it has reaped it."""
         with self._channel, contextlib.suppress(ParentGone):
             while self._pid is None and self._has_message(_EXIT_S if wait else 0):
-                self._pid = self._message().get("pid")
+                self._read_start()
             if self._pid is not None:
                 kill_group(self._pid)
             while wait and self._has_message(_EXIT_S):
@@ -99,12 +98,13 @@ class Worker:
 
 
 class ForkParent:
-    def __init__(self, command: Sequence[str], arguments: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
-        """The descriptor of the control socket is passed between `command` and `arguments`."""
+    """A process that imports, and then only forks. It dies with the thread that started it."""
+
+    def __init__(self, python: Sequence[str], options: ServerOptions, env: Mapping[str, str], folder: Path) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), *arguments],
+                [*python, layout.MAIN, "fork_server", json.dumps({**options, "control": theirs.fileno()})],
                 pass_fds=[theirs.fileno()],
                 env=env,
                 cwd=folder,

@@ -10,10 +10,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
+import psutil
+
 from minrepro.model.budget import Budget
 
 POLL_S = 0.05
 IMPORT_TIMEOUT_S = 300.0  # a first import from a network file system can take minutes
+BYTES_PER_JOB = 1 << 30
+_MAX_JOBS = 12
 _OUTPUT_BYTES = 2 << 20
 _LOG_LIMIT_BYTES = 256 << 20
 
@@ -34,19 +38,22 @@ def usable_cpus() -> int:
 
 def available_memory() -> int:
     """Bytes that this machine, or the control group that we run in, can still give."""
-    fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    available = int(fields.get("MemAvailable", fields["MemTotal"]).split()[0]) << 10
+    available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, IndexError):
         available = min(available, int(_control_group("memory.max")))
     return available
 
 
+def default_jobs() -> int:
+    return min(usable_cpus(), max(available_memory() // BYTES_PER_JOB, 2), _MAX_JOBS)
+
+
 def _private_bytes(pid: int) -> int:
     try:
-        _, resident, shared, *_ = Path(f"/proc/{pid}/statm").read_text().split()
-    except (OSError, ValueError):
+        memory = psutil.Process(pid).memory_info()
+    except psutil.Error:
         return 0
-    return (int(resident) - int(shared)) * os.sysconf("SC_PAGE_SIZE")
+    return memory.rss - memory.shared
 
 
 def kill_group(pid: int) -> None:

@@ -4,37 +4,44 @@ from __future__ import annotations
 
 import enum
 import re
-import signal
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from minrepro.model.failure import Failure, exit_failure
-from minrepro.model.messages import fatal_line, printable, unwrapped, with_kernel_assertion
+from minrepro.model.budget import Budget
+from minrepro.model.failure import Failure, exit_failure, signal_failure
+from minrepro.model.messages import printable, unwrapped, with_kernel_assertion
 from minrepro.model.script import Script
+from minrepro.probe.layout import SCRIPT_NAME
+
+if TYPE_CHECKING:
+    from minrepro.trials.prestart import Hint
 
 _CHAIN = re.compile(r"\n\n(?:The above exception was the direct cause|During handling of the above exception).*\n\n")
 _JAX_NOTE = re.compile(r"-{10,}\nFor simplicity, JAX has removed.*")
-_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)*([\w.<>]+)(?:: ?|$)", re.MULTILINE)
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n((?:[ \t].*\n)*)([\w.<>]+)(?:: ?|$)", re.MULTILINE)
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 
 
 class Isolation(enum.IntEnum):
-    """From cheapest to soundest."""
+    """How far a trial is kept from the others, from the cheapest way to the soundest."""
 
     WARM = 0  # a worker that has run other trials; caches and heap state leak between them
     THREAD = 1  # a new thread of such a worker, which leaves behind what the framework caches for each thread
     FORK = 2  # a new fork of a parent that has only imported the framework
-    COLD = 3  # a new interpreter with nothing of ours in it
+    COLD = 3  # a new interpreter with nothing of ours in it, not even a variable
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How one trial ended."""
+
     status: int  # as a process's: 0, positive for an error, negative for a signal
     output: str = ""
     seconds: float = 0.0
     cut_off: Literal["time", "memory"] | None = None  # we ended it, so `status` says nothing
     written: dict[str, str] = field(default_factory=dict)  # those of `Script.writes` that are not empty
+    script_name: str = SCRIPT_NAME  # as tracebacks in `output` have it
 
     @property
     def passed(self) -> bool:
@@ -42,16 +49,18 @@ class Outcome:
 
     @cached_property
     def failures(self) -> tuple[Failure, ...]:
-        """How it failed: a signal, or each exception of the chain that was printed, outermost first."""
+        """A signal, or each printed exception, outermost first. It has a location if the script itself raised it."""
         if self.passed or self.cut_off:
             return ()
         if self.status < 0:
-            return (Failure("signal", signal.Signals(-self.status).name, fatal_line(self.output)),)
+            return (signal_failure(-self.status, self.output),)
         found = []
         for text in _CHAIN.split(_JAX_NOTE.sub("", printable(self.output))):
             if start := _TRACEBACK.search(text):
-                name, message = unwrapped(start.group(1), text[start.end() :].strip())
-                found.append(Failure("exception", name, with_kernel_assertion(message, self.output)))
+                name, message = unwrapped(start.group(2), text[start.end() :].strip())
+                file, line = (_FRAME.findall(start.group(1)) or [("", "")])[-1]
+                location = f"{SCRIPT_NAME}:{line}" if file == self.script_name else None
+                found.append(Failure("exception", name, with_kernel_assertion(message, self.output), location=location))
         return tuple(reversed(found)) or (exit_failure(self.status, self.output),)
 
     @property
@@ -62,17 +71,19 @@ class Outcome:
 
 
 class Runner(Protocol):
+    """Runs scripts somewhere: on this machine, on several GPUs, or on a cluster."""
+
     jobs: int  # how many trials may run at once
 
     @property
     def ready(self) -> int:
-        """How many of those would not have to wait for a worker of the stock."""
+        """How many of those would not have to wait for a spare worker."""
 
-    def prepare(self, framework: str, env: Mapping[str, str], stock: int = 0) -> None:
-        """A hint that such scripts will come. A stock is of workers that open the GPU ahead of need."""
+    def expect(self, hint: Hint) -> None:
+        """Start what such trials will need. This returns at once, and never changes an outcome."""
 
-    def run(self, script: Script, isolation: Isolation, timeout: float) -> Outcome:
-        """Safe to call from several threads. `timeout` does not count the time to import the framework."""
+    def run(self, script: Script, isolation: Isolation, timeout: float, budget: Budget) -> Outcome:
+        """Run one trial, from any thread. For a worker, `timeout` does not count the import of the framework."""
 
     def close(self) -> None:
         """End every process that the runner started."""

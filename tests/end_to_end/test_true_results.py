@@ -55,7 +55,9 @@ def test_a_home_path_in_the_source_still_leads_to_its_file(path, tmp_path):
     (home / "config.json").write_text("{" + " " * 100 + "broken")
     (work := tmp_path / "work").mkdir()
     name = path.format(f"{home}/config.json" if path[0] != "f" else f"{home}/{{stem}}.json")
-    done = run_source(work, f"import json\nstem = 'config'\njson.load(open({name}))", "--source", env={"HOME": str(home)})
+    done = run_source(
+        work, f"import json\nstem = 'config'\njson.load(open({name}))", "--source", env={"HOME": str(home)}
+    )
     assert done.report["verdict"] == "reproduced"
     assert "/ada" not in done.code
     assert "JSONDecodeError" in python("repro.py", cwd=done.out, env={"HOME": str(home)}).stderr
@@ -70,8 +72,11 @@ def test_a_script_that_needs_a_secret_is_not_called_reproduced(tmp_path):
     assert "private" in done.notes()
 
 
+@pytest.mark.slow
 def test_a_failure_that_needs_the_workers_variables_is_not_reproduced(tmp_path):
-    fault = "if os.environ.get('TF_FORCE_GPU_ALLOW_GROWTH') or os.path.exists('train.py'): raise RuntimeError('no room')"
+    fault = (
+        "if os.environ.get('TF_FORCE_GPU_ALLOW_GROWTH') or os.path.exists('train.py'): raise RuntimeError('no room')"
+    )
     done = run_source(tmp_path, CALLS_KERNEL, env=library(tmp_path, kernels=KERNEL.format(fault)))
     assert (done.status, done.report["verdict"]) == (1, "not-reproduced")
     assert "Not verified." in (done.out / "repro.py").read_text()
@@ -93,7 +98,9 @@ def test_a_second_run_is_not_held_to_the_reductions_budget(tmp_path):
         open("ran", "w")
         kernels.Kernel.apply(torch.from_numpy(numpy.arange(4700, 4712)))
     """
-    done = run_source(tmp_path, source, "--rerun", "--budget", "20s", env=library(tmp_path, kernels=KERNEL.format(fault)))
+    done = run_source(
+        tmp_path, source, "--rerun", "--budget", "20s", env=library(tmp_path, kernels=KERNEL.format(fault))
+    )
     assert "torch.full((1,), 4711" in done.code
     assert "--rerun" not in done.notes()
 
@@ -124,7 +131,7 @@ def test_facts_that_cannot_be_collected_lose_no_result(tmp_path):
 def test_a_misspelt_option_of_minimize():
     import minrepro
 
-    with pytest.raises(minrepro.UsageError, match="budgets.*budget"):
+    with pytest.raises(minrepro.UsageError, match=r"budgets.*budget"):
         minrepro.minimize(print, budgets=3)
 
 

@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from helpers import FIXTURES, minrepro, python, recorded_failure, run_source, wait_until
+from helpers import FIXTURES, minrepro, python, recording_of, run_source, wait_until
 
 VERDICTS = FIXTURES / "scripts" / "verdicts"
 START = "import logging, os, sys, traceback, torch\ndef fail(): torch.ones(4).view(3)\n"
@@ -63,22 +63,24 @@ TESTS = """
 """
 
 
-def failure_of(source, folder):
+def recorded(source, folder):
     (folder / "train.py").write_text(START + textwrap.dedent(source))
-    return recorded_failure("train.py", cwd=folder)
+    return recording_of("train.py", cwd=folder)
 
 
 @pytest.mark.parametrize("name", GIVING_UP)
 def test_a_script_that_gave_up_on_an_error(name, tmp_path):
-    assert "is invalid for input" in failure_of(GIVING_UP[name], tmp_path)["message"]
+    assert "is invalid for input" in recorded(GIVING_UP[name], tmp_path).failure.message
 
 
 @pytest.mark.parametrize("name", GOING_ON)
 def test_a_script_that_went_on_after_an_error(name, tmp_path):
-    assert failure_of(GOING_ON[name], tmp_path) is None
+    assert recorded(GOING_ON[name], tmp_path) is None
 
 
-@pytest.mark.parametrize(("name", "reason"), [("handled_then_exit", "dataset not found"), ("expected_in_a_test", "2 != 3")])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("handled_then_exit", "dataset not found"), ("expected_in_a_test", "2 != 3")]
+)
 def test_a_handled_error_is_not_reproduced(name, reason, tmp_path):
     done = minrepro("run", VERDICTS / f"{name}.py", cwd=tmp_path)
     assert (done.status, done.report["verdict"]) == (1, "not-reproduced")
@@ -96,7 +98,7 @@ def test_an_error_that_was_logged_before_a_checkpoint_is_reproduced(tmp_path):
 def test_the_first_failing_test_is_the_failure(runner, tmp_path):
     (tmp_path / "test_model.py").write_text(textwrap.dedent(TESTS))
     env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-    assert "is invalid for input" in recorded_failure("-m", runner, "test_model.py", cwd=tmp_path, env=env)["message"]
+    assert "is invalid for input" in recording_of("-m", runner, "test_model.py", cwd=tmp_path, env=env).failure.message
 
 
 def started(script, folder):

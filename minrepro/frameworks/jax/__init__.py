@@ -2,39 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from minrepro.frameworks.base import Attempt, Framework
-from minrepro.frameworks.jax import ladder, rules
-from minrepro.frameworks.jax.render import OPERATORS, JaxWriter
-from minrepro.frameworks.site import Site
-from minrepro.model.program import Call, Program
+from minrepro.frameworks.base import Framework, ProgramGuess
+from minrepro.frameworks.call_view import CallView
+from minrepro.frameworks.jax import calls, guesses, rules, workarounds
+from minrepro.frameworks.jax.render import JaxWriter
+from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.literals import Ref
+from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Recording
 from minrepro.model.script import Script
 
 
 class Jax(Framework):
+    """JAX, as the reducer sees it."""
+
     name = "jax"
+    writer = JaxWriter
+    distributions = r"jax"
+    related_packages = r"jax.*"
+    open_device = "jax.devices()"
     op_rules = rules
     places_tensors = False
     compiles_each_trial = True
 
-    def attempts(self, recording: Recording) -> Iterator[Attempt]:
-        return ladder.attempts(recording)
+    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        return guesses.guesses(recording)
 
     def whole_step(self, recording: Recording) -> Program:
-        return ladder.whole_step(recording)
+        return guesses.whole_step(recording)
 
-    def render(self, program: Program, observe: bool = False) -> Script:
-        return JaxWriter(program, observe).script()
+    def smoke_test(self, on_gpu: bool) -> str:
+        return 'x = jax.numpy.ones((2, 8, 8, 8))\njax.lax.conv(x, x[..., :3, :3], (1, 1), "SAME").block_until_ready()'
+
+    def trivial_call(self) -> Call:
+        return Call("jax.numpy.sin", (Arg("x", Ref("x")),))
+
+    def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
+        return calls.is_operation(call)
+
+    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
+        return workarounds.workarounds(program, phase)
+
+    def preallocates(self, env: Mapping[str, str]) -> bool:
+        return env.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0")
 
     def shape_only(self, program: Program) -> Script | None:
         plain = program.without_regions(*(region for region in program.regions if region.kind in ("grad", "jvp")))
-        return self.render(replace(ladder.within(plain, "eval_shape"), free_bytes=None))
+        return self.render(replace(guesses.within(plain, "eval_shape"), free_bytes=None))
 
     def is_well_formed(self, program: Program) -> bool:
-        return all(rules.is_well_formed(Site(program, index)) for index in range(len(program.calls)))
+        return all(rules.is_well_formed(CallView(program, index)) for index in range(len(program.calls)))
 
     def on_cpu(self, program: Program) -> Program:
         return replace(super().on_cpu(program), settings={**program.settings, "jax_default_device": "cpu"})
@@ -42,10 +62,10 @@ class Jax(Framework):
     def attachments(self, program: Program, phase: str | None) -> dict[str, Script]:
         if phase not in ("compile", "run"):
             return {}
-        return {"repro.hlo.txt": self.render(replace(ladder.within(program, "hlo"), check=None, free_bytes=None))}
+        return {"repro.hlo.txt": self.render(replace(guesses.within(program, "hlo"), check=None, free_bytes=None))}
 
     def takes_scalars(self, call: Call) -> bool:
-        return call.name in OPERATORS or call.name in ("reduce_window", "reduce", "pad", "max", "min", "pow")
+        return call.name in calls.OPERATORS or call.name in ("reduce_window", "reduce", "pad", "max", "min", "pow")
 
 
 FRAMEWORK = Jax()

@@ -1,142 +1,206 @@
-"""A recorded jaxpr as a flat Program: nested jaxprs are inlined, and control flow becomes a region."""
+"""One equation of a jaxpr as a public call. Most primitives need no rule: `lax` has a function of their name."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from dataclasses import replace
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from minrepro.frameworks.jax.primitives import Equation, Opaque, literal, public_call
-from minrepro.model.literals import Ref, Value
-from minrepro.model.program import Arg, Call, Program, Region, Result
-from minrepro.model.tensor import Tensor, Values
+from minrepro.model.literals import Symbol, Value
+from minrepro.model.program import Arg, Call
 
-_REGIONS = {
-    "scan": "scan",
-    "while": "while",
-    "cond": "cond",
-    "remat": "remat",
-    "remat2": "remat",
-    "checkpoint": "remat",
+LSTM = "jax.experimental.rnn.lstm"
+_REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": "all", "or": "any"}
+_WINDOW_REDUCTIONS = {"sum": (0.0, "add"), "max": (-math.inf, "max"), "min": (math.inf, "min")}
+_BITWISE = ("and", "or", "xor", "not")
+_FIRST_IS_SPECIAL = {"dynamic_slice": 1, "dynamic_update_slice": 2, "concatenate": 0, "sort": 0}  # the rest is a list
+
+
+class Opaque(Exception):
+    """A parameter that no script could spell."""
+
+
+def literal(data: Any) -> Value:
+    match data:
+        case list():
+            return tuple(literal(item) for item in data)
+        case {"dtype": str(name)}:
+            return Symbol(f"jnp.{'bool_' if name == 'bool' else name}")
+        case {"member": str(name)}:
+            return Symbol(f"lax.{name}")
+        case None | bool() | int() | float() | str():
+            return data
+    raise Opaque
+
+
+@dataclass(frozen=True)
+class Equation:
+    """One recorded primitive, with the signature of the `lax` function of its name if there is one."""
+
+    primitive: str
+    operands: tuple[Value, ...]
+    params: dict[str, Any]
+    signature: dict[str, Any] | None
+
+    def get(self, name: str) -> Value:
+        return literal(self.params.get(name))
+
+    def options(self, **defaults: Value) -> list[Arg]:
+        """The parameters that differ from these defaults. A number stands for a tuple of it."""
+        values = {name: self.get(name) for name in defaults}
+        return [
+            Arg.option(name, value)
+            for name, value in values.items()
+            if not (value in (None, defaults[name]) or (isinstance(value, tuple) and set(value) <= {defaults[name]}))
+        ]
+
+
+def _call(target: str, *options: Arg, **required: Value) -> Call:
+    return Call(target, (*(Arg(name, value) for name, value in required.items()), *options))
+
+
+def spatial_letters(count: int) -> str:
+    return "DHW"[3 - count :] if count <= 3 else "0123456789"[:count]
+
+
+def _layout(spec: list[int], letters: str) -> str:
+    return "".join(letters[spec.index(axis)] for axis in range(len(spec)))
+
+
+def _precision(equation: Equation) -> list[Arg]:
+    value = equation.get("precision")
+    value = value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
+    return (
+        []
+        if value is None
+        else [Arg.option("precision", value.lower() if value in ("HIGH", "HIGHEST", "DEFAULT") else value)]
+    )
+
+
+def _convolution(equation: Equation) -> Call:
+    specs = equation.params["dimension_numbers"]
+    spatial = spatial_letters(len(specs[0]) - 2)
+    usual = (f"NC{spatial}", f"OI{spatial}", f"NC{spatial}")
+    layouts = tuple(_layout(spec, letters) for spec, letters in zip(specs, usual))
+    options = equation.options(lhs_dilation=1, rhs_dilation=1, feature_group_count=1, batch_group_count=1)
+    options += [Arg.option("dimension_numbers", layouts)] if layouts != usual else []
+    options += [*_precision(equation), *equation.options(preferred_element_type=None)]
+    lhs, rhs = equation.operands
+    strides, padding = equation.get("window_strides"), equation.get("padding")
+    return _call("jax.lax.conv_general_dilated", *options, lhs=lhs, rhs=rhs, window_strides=strides, padding=padding)
+
+
+def _dot(equation: Equation) -> Call:
+    options = [*_precision(equation), *equation.options(preferred_element_type=None)]
+    lhs, rhs = equation.operands
+    return _call("jax.lax.dot_general", *options, lhs=lhs, rhs=rhs, dimension_numbers=equation.get("dimension_numbers"))
+
+
+def _combiner(equation: Equation) -> Symbol:
+    match equation.params.get("jaxpr"):
+        case {"jaxpr": {"equations": [{"primitive": "add" | "mul" | "max" | "min" as name}]}}:
+            return Symbol(f"lax.{name}")
+    raise Opaque
+
+
+def _window(equation: Equation) -> Call:
+    if equation.primitive == "reduce_window":
+        (operand, start), combiner = equation.operands, _combiner(equation)
+    else:
+        start, name = _WINDOW_REDUCTIONS[equation.primitive.rpartition("_")[2]]
+        operand, combiner = equation.operands[0], Symbol(f"lax.{name}")
+    return _call(
+        "jax.lax.reduce_window",
+        *equation.options(base_dilation=1, window_dilation=1),
+        operand=operand,
+        init_value=start,
+        computation=combiner,
+        **{name: equation.get(name) for name in ("window_dimensions", "window_strides", "padding")},
+    )
+
+
+def _indexed(equation: Equation) -> Call:
+    """A tuple that starts with a Symbol is written as a call of it."""
+    is_gather = equation.primitive == "gather"
+    fields = equation.get("dimension_numbers")
+    if not isinstance(fields, tuple):
+        raise Opaque
+    fields = fields if any(fields[3:]) else fields[:3]
+    numbers = (Symbol(f"lax.{'Gather' if is_gather else 'Scatter'}DimensionNumbers"), *fields)
+    required = dict(zip(("operand", "indices", "updates"), equation.operands), dimension_numbers=numbers)
+    required |= {"slice_sizes": equation.get("slice_sizes")} if is_gather else {}
+    return _call(f"jax.lax.{equation.primitive.replace('-', '_')}", **required)
+
+
+def _lstm(equation: Equation) -> Call:
+    sizes = ("input_size", "hidden_size", "num_layers", "dropout", "bidirectional")
+    operands = dict(zip(("x", "h", "c", "weights", "lengths"), equation.operands))
+    return _call(LSTM, **operands, **{name: equation.get(name) for name in sizes})
+
+
+def _attention(equation: Equation) -> Call:
+    operands = dict(zip(("query", "key", "value"), equation.operands))
+    causal = [Arg.option("is_causal", True)] if "CAUSAL" in str(equation.params.get("mask_type")) else []
+    return _call("jax.nn.dot_product_attention", *causal, Arg.option("implementation", "cudnn"), **operands)
+
+
+def _generic(equation: Equation) -> Call:
+    signature, operands = equation.signature, equation.operands
+    if signature is None:
+        raise Opaque
+    if (special := _FIRST_IS_SPECIAL.get(equation.primitive)) is not None:
+        operands = (*operands[:special], operands[special:])
+    names, defaults = signature["names"], signature["defaults"]
+    args = [Arg(names[index] if index < len(names) else None, value) for index, value in enumerate(operands)]
+    for name in names[len(operands) :]:
+        if name not in defaults:
+            if name in equation.params or (equation.primitive != "select_n"):
+                args.append(Arg(name, literal(equation.params.get(name, {}))))
+        elif (
+            name in equation.params
+            and equation.params[name] != defaults[name]
+            and "opaque" not in str(equation.params[name])
+        ):
+            args.append(Arg.option(name, equation.get(name)))
+    return Call(signature["target"], tuple(args))
+
+
+def _rule_for(name: str) -> Callable[[Equation], Call]:
+    stem, _, last = name.rpartition("_")
+    if stem == "reduce" and last in _REDUCTIONS:
+        return lambda e: _call(f"jax.numpy.{_REDUCTIONS[last]}", Arg.option("axis", e.get("axes")), a=e.operands[0])
+    if name.startswith("reduce_window"):
+        return _window
+    if name == "gather" or name.startswith("scatter"):
+        return _indexed
+    if name in _BITWISE or name == "add_any":
+        target = "jax.lax.add" if name == "add_any" else f"jax.lax.bitwise_{name}"
+        return lambda e: _call(target, **dict(zip("xy", e.operands)))
+    return _RULES.get(name.removesuffix("_wrapper"), _generic)
+
+
+_RULES: dict[str, Callable[[Equation], Call]] = {
+    "conv_general_dilated": _convolution,
+    "dot_general": _dot,
+    "rnn_fwd": _lstm,
+    "dot_product_attention_fwd": _attention,
+    "reduce": lambda e: _call(
+        "jax.lax.reduce",
+        operand=e.operands[0],
+        init_value=e.operands[1],
+        computation=_combiner(e),
+        dimensions=e.get("dimensions"),
+    ),
+    "iota": lambda e: _call("jax.lax.broadcasted_iota", **{n: e.get(n) for n in ("dtype", "shape", "dimension")}),
+    "argmax": lambda e: _call("jax.numpy.argmax", a=e.operands[0], axis=literal(e.params["axes"][0])),
+    "argmin": lambda e: _call("jax.numpy.argmin", a=e.operands[0], axis=literal(e.params["axes"][0])),
 }
-# On one device these change nothing.
-_IDENTITIES = (
-    "psum",
-    "psum_invariant",
-    "pmax",
-    "pmin",
-    "pvary",
-    "pbroadcast",
-    "sharding_constraint",
-    "device_put",
-    "copy",
-    "name",
-)
-_PLAIN_SCALARS = ("float32", "int32", "bool")
 
 
-def _bodies(equation: dict[str, Any]) -> list[dict[str, Any]]:
-    params = equation["params"]
-    if "branches" in params:
-        return [branch["jaxpr"] for branch in params["branches"]]
-    if equation["primitive"].startswith(("reduce", "scatter", "select_and")):
-        return []
-    found = (params.get(name) for name in ("body_jaxpr", "jaxpr", "call_jaxpr", "fun_jaxpr"))
-    return [body["jaxpr"] for body in found if isinstance(body, dict) and "jaxpr" in body][:1]
-
-
-class Lifter:
-    def __init__(self, graph: dict[str, Any]) -> None:
-        self._signatures = graph.get("signatures", {})
-        self._device = graph["device"]
-        self._tensors: dict[str, Tensor] = {}
-        self._calls: list[Call] = []
-        self._numbers = itertools.count(1)
-
-    def _new(self, array: dict[str, Any], values: Values | None = None) -> Ref:
-        name = f"t{next(self._numbers)}"
-        self._tensors[name] = Tensor(tuple(array["shape"]), array["dtype"], self._device, values=values or Values())
-        return Ref(name)
-
-    def _read(self, atom: dict[str, Any], scope: dict[int, Value]) -> Value:
-        """What nothing has defined is an input."""
-        if atom["array"] is None:
-            return None
-        if "literal" in atom:
-            value = atom["literal"]
-            return (
-                literal(value)
-                if atom["array"]["dtype"] in _PLAIN_SCALARS
-                else self._new(atom["array"], Values.of(value))
-            )
-        if atom["id"] not in scope:
-            scope[atom["id"]] = self._new(atom["array"])
-        return scope[atom["id"]]
-
-    def _define(self, atoms: Sequence[dict[str, Any]], values: Sequence[Value], scope: dict[int, Value]) -> None:
-        """Aligned at the end, since control flow adds operands in front. A slice or stack of a scan is left open."""
-        for atom, value in zip(reversed(atoms), reversed(values)):
-            shape = self._tensors[value.name].shape if isinstance(value, Ref) else ()
-            if (
-                value is not None
-                and atom["array"] is not None
-                and "id" in atom
-                and shape == tuple(atom["array"]["shape"])
-            ):
-                scope[atom["id"]] = value
-
-    def _inline(self, jaxpr: dict[str, Any], arguments: Sequence[Value], regions: tuple[Region, ...]) -> list[Value]:
-        scope: dict[int, Value] = {}
-        self._define(jaxpr["in"], arguments, scope)
-        for equation in jaxpr["equations"]:
-            operands = [self._read(atom, scope) for atom in equation["in"]]
-            name = equation["primitive"]
-            for body in (bodies := _bodies(equation)):
-                region = (Region(_REGIONS[name], number=next(self._numbers)),) if name in _REGIONS else ()
-                self._define(equation["out"], self._inline(body, operands, regions + region), scope)
-            if name in _IDENTITIES:
-                self._define(equation["out"], operands, scope)
-            elif not bodies and None not in operands:
-                call = public_call(Equation(name, tuple(operands), equation["params"], self._signatures.get(name)))
-                if call is not None:
-                    self._add(replace(call, regions=regions, location=equation.get("location")), equation, scope)
-        return [self._read(atom, scope) for atom in jaxpr["out"]]
-
-    def _add(self, call: Call, equation: dict[str, Any], scope: dict[int, Value]) -> None:
-        returns_many = equation["many"] and call.name not in ("reduce_window", "reduce", "dot_product_attention")
-        outputs = equation["out"][: 3 if call.name == "lstm" else None if returns_many else 1]
-        results = []
-        for index, atom in enumerate(outputs):
-            if atom["array"] is not None:
-                scope[atom["id"]] = ref = self._new(atom["array"])
-                results.append(Result(ref.name, self._tensors[ref.name], (index,) if returns_many else ()))
-        self._calls.append(replace(call, results=tuple(results) or self._stand_in(call, returns_many)))
-
-    def _stand_in(self, call: Call, returns_many: bool) -> tuple[Result, ...]:
-        """A call that failed returned nothing, but a transform around it needs a result."""
-        tensor = self._tensors[call.operands[0]] if call.operands else Tensor((), device=self._device)
-        return (Result(f"t{next(self._numbers)}", tensor, (0,) if returns_many else ()),)
-
-    def _program(self) -> Program:
-        return Program(self._tensors, ()).with_calls(self._calls)
-
-    def jaxpr(self, jaxpr: dict[str, Any]) -> Program:
-        self._inline(jaxpr, (), ())
-        return self._program()
-
-    def public(self, recorded: dict[str, Any]) -> Program | None:
-        """A call of a public function, as read from a traceback."""
-
-        def value(data: Any) -> Value:
-            if isinstance(data, dict) and "operand" in data:
-                return self._read(data["operand"], {})
-            return tuple(map(value, data)) if isinstance(data, list) else literal(data)
-
-        try:
-            args = [Arg(a["name"], value(a["value"]), *[a.get("optional", False)] * 2) for a in recorded["args"]]
-        except Opaque:
-            return None
-        call = Call(recorded["call"], tuple(args))
-        self._calls.append(replace(call, results=self._stand_in(call, returns_many=False)))
-        return self._program()
+def public_call(equation: Equation) -> Call | None:
+    """None where there is no public spelling. The results of such an equation become inputs."""
+    try:
+        return _rule_for(equation.primitive)(equation)
+    except (Opaque, KeyError):
+        return None

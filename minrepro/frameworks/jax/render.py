@@ -1,22 +1,26 @@
-"""Program -> a JAX script."""
+"""Writes a Program as a JAX script."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from minrepro.frameworks.writer import Body, Writer, indented, number_text, tuple_text
-from minrepro.model.literals import Ref, Symbol, Value, leaves
+from minrepro.frameworks.jax import tensors
+from minrepro.frameworks.jax.calls import OPERATORS
+from minrepro.frameworks.writer import Body, Writer, indented, tuple_text
+from minrepro.model.literals import Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor
 from minrepro.probe.layout import JAX_OPTIONS
 
-OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 _MODULES = {"jax.numpy.": "jnp.", "jax.lax.": "lax.", "jax.experimental.rnn.": "rnn."}
 _BASIC_CONVOLUTION = {"lhs", "rhs", "window_strides", "padding", "precision", "preferred_element_type"}
 _WRAPPERS = {"jit": "jax.jit", "remat": "jax.checkpoint"}
 
 
 class JaxWriter(Writer):
+    """Spells arrays, calls and transforms as JAX does."""
+
     framework = "jax"
     imports = (
         (r"jax\.", "import jax"),
@@ -25,6 +29,9 @@ class JaxWriter(Writer):
         (r"lax\.", "from jax import lax"),
         (r"rnn\.", "from jax.experimental import rnn"),
     )
+    all_finite = "jnp.isfinite({}).all()"
+    any_nan = "jnp.isnan({}).any()"
+    norm = "np.linalg.norm({})"
 
     def role(self, call: Call, arg: Arg) -> str | None:
         return "w" if arg.name == "rhs" and "conv" in call.name else super().role(call, arg)
@@ -35,18 +42,8 @@ class JaxWriter(Writer):
         return super().literal(value)
 
     def tensor(self, tensor: Tensor, name: str) -> str:
-        values, shape = tensor.values, str(tensor.shape[0]) if tensor.rank == 1 else tuple_text(tensor.shape)
-        dtype = "" if tensor.dtype == "float32" else f", jnp.{'bool_' if tensor.dtype == 'bool' else tensor.dtype}"
-        if values.data is not None:
-            return f"jnp.array({self.data(values.data, name)}{dtype})"
-        if values.kind == "constant":
-            return f"jnp.full({shape}, {number_text(tensor.constant)}{dtype})"
-        if not values.is_random:
-            return f"jnp.{values.kind}({shape}{dtype})"
-        key = f"jax.random.key({len(self.text) - 1}), {tuple_text(tensor.shape)}"
-        if not tensor.is_float:
-            return f"jax.random.randint({key}, 0, {max(int(values.number), 2)}{dtype})"
-        return f"jax.random.{values.kind}({key}{dtype})" + (f" * {values.number}" if values.number != 1 else "")
+        data = self.data(tensor.values.data, name) if tensor.values.data else None
+        return tensors.standalone(tensor, data, seed=len(self.text) - 1)
 
     def call(self, call: Call) -> str:
         if call.name in OPERATORS and len(call.args) == 2 and call.operands:
@@ -113,31 +110,41 @@ class JaxWriter(Writer):
         function = self.function(body.parameters, body.lines, total, lines)
         return f"jax.grad({function}{argnums})({', '.join(body.parameters)})"
 
-    def body(self) -> list[str]:
-        program, check = self.program, self.program.check
-        options = {name: value for name, value in program.settings.items() if name in JAX_OPTIONS}
-        lines = [f'jax.config.update("{name}", {self.literal(value)})' for name, value in options.items()]
-        self.keep |= {result.name for result in program.calls[-1].results[:1] if check}
-        work = self.input_lines()
-        if program.free_bytes is not None:
-            free = f'stats["bytes_limit"] - stats["bytes_in_use"] - {program.free_bytes >> 20} * 2**20'
+    def _setting_lines(self) -> list[str]:
+        options = {name: value for name, value in self.program.settings.items() if name in JAX_OPTIONS}
+        return [f'jax.config.update("{name}", {self.literal(value)})' for name, value in options.items()]
+
+    def _work(self) -> list[str]:
+        work, free_bytes = self.input_lines(), self.program.free_bytes
+        if free_bytes is not None:
+            free = f'stats["bytes_limit"] - stats["bytes_in_use"] - {free_bytes >> 20} * 2**20'
             work += ["stats = jax.devices()[0].memory_stats()", f"ballast = jnp.zeros({free}, jnp.uint8)"]
-        work += self.call_lines()
-        if check is None:
-            is_expression = " = " not in work[-1]
-            wait = program.settings.get("wait") and is_expression
-            return [*lines, *work[:-1], f"jax.block_until_ready({work[-1]})" if wait else work[-1]]
-        result = self.literal(Ref(program.calls[-1].results[0].name))
-        if check.kind != "cpu":
-            test = "jnp.isfinite({}).all()" if check.kind == "finite" else "not jnp.isnan({}).any()"
-            return [*lines, *work, f"assert {test.format(result)}"]
+        return work + self.call_lines()
+
+    def _work_and_result(self) -> tuple[list[str], str]:
+        name = self.program.calls[-1].results[0].name
+        self.keep.add(name)
+        return self._work(), self.text[name]
+
+    def plain_lines(self) -> list[str]:
+        *work, last = self._work()
+        is_expression = " = " not in last
+        waits = self.program.settings.get("wait") and is_expression
+        return [*self._setting_lines(), *work, f"jax.block_until_ready({last})" if waits else last]
+
+    def checked_lines(self, assertion: Callable[[str], str]) -> list[str]:
+        work, result = self._work_and_result()
+        return [*self._setting_lines(), *work, assertion(result)]
+
+    def compared_lines(self, assertion: str) -> list[str]:
+        work, result = self._work_and_result()
         return [
-            *lines,
+            *self._setting_lines(),
             "",
             "def run(platform):",
             *indented(["with jax.default_device(jax.devices(platform)[0]):"]),
             *indented(indented([*work, f"return np.asarray({result}, np.float64)"])),
             "",
             'got, want = run("gpu"), run("cpu")',
-            f"assert np.linalg.norm(got - want) <= {check.tolerance} * (1 + np.linalg.norm(want)), (got, want)",
+            assertion,
         ]

@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from minrepro.frameworks.base import Attempt, Framework
-from minrepro.frameworks.tensorflow import rules
-from minrepro.frameworks.tensorflow.calls import SHAPES_ONLY
-from minrepro.frameworks.tensorflow.ladder import Ladder
+from minrepro.frameworks.base import CheckLines, Framework, ProgramGuess
+from minrepro.frameworks.tensorflow import rules, workarounds
+from minrepro.frameworks.tensorflow.calls import SHAPES_ONLY, may_replay
+from minrepro.frameworks.tensorflow.guesses import Guesser
+from minrepro.frameworks.tensorflow.lift import PUBLIC_TARGETS
 from minrepro.frameworks.tensorflow.render import TensorFlowWriter
-from minrepro.model.program import Program
+from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.literals import Ref
+from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Recording
 from minrepro.model.script import Script
 
 
 class TensorFlow(Framework):
+    """TensorFlow, as the reducer sees it."""
+
     name = "tensorflow"
+    writer = TensorFlowWriter
+    distributions = r"tensorflow(-cpu|-gpu)?|tf-nightly(-cpu)?"
+    related_packages = r"tensorflow.*|tf-.*|keras"
     op_rules = rules
 
-    def attempts(self, recording: Recording) -> Iterator[Attempt]:
-        return Ladder(recording).attempts()
+    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        return Guesser(recording).guesses(was_raised)
 
     def whole_step(self, recording: Recording) -> Program:
-        return Ladder(recording).whole_step()
+        return Guesser(recording).whole_step()
 
-    def render(self, program: Program, observe: bool = False) -> Script:
+    def smoke_test(self, on_gpu: bool) -> str:
+        return 'x = tensorflow.ones([3, 3, 8, 8])\ntensorflow.nn.conv2d(x, x, 1, "SAME").numpy()'
+
+    def trivial_call(self) -> Call:
+        return Call("tf.tanh", (Arg("x", Ref("x")),))
+
+    def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
+        return call.target in PUBLIC_TARGETS or may_replay(call, [program.tensors[name] for name in call.operands])
+
+    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
+        return workarounds.workarounds(program, phase)
+
+    def preallocates(self, env: Mapping[str, str]) -> bool:
+        return env.get("TF_FORCE_GPU_ALLOW_GROWTH") != "true"
+
+    def render(self, program: Program, check_lines: CheckLines | None = None, observe: bool = False) -> Script:
         # Only eager results show the sizes that depend on values.
-        return TensorFlowWriter(program.without_regions(*program.regions) if observe else program, observe).script()
+        return super().render(program.without_regions(*program.regions) if observe else program, check_lines, observe)
 
     def shape_only(self, program: Program) -> Script | None:
         calls = tuple(replace(call, regions=(SHAPES_ONLY,)) for call in program.calls)

@@ -1,17 +1,19 @@
-"""Program -> a TensorFlow script."""
+"""Writes a Program as a TensorFlow script."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
+from minrepro.frameworks.tensorflow import tensors
 from minrepro.frameworks.tensorflow.calls import OPEN_SHAPES, SHAPES_ONLY
-from minrepro.frameworks.writer import Body, Writer, indented, number_text, quoted
+from minrepro.frameworks.writer import Body, Writer, indented, quoted
 from minrepro.model.literals import Value
 from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor
 
 _EACH_GPU = 'for gpu in tf.config.list_physical_devices("GPU"):'
-_SWITCHES = {
+_SETTINGS = {
     "deterministic": ["tf.config.experimental.enable_op_determinism()"],
     "no_tf32": ["tf.config.experimental.enable_tensor_float_32_execution(False)"],
     "autoclustering": ['tf.config.optimizer.set_jit("autoclustering")'],
@@ -19,19 +21,6 @@ _SWITCHES = {
 }
 _OPTIMIZER = "optimizer."
 _TAKES_ONE_NUMBER = ("conv2d", "conv2d_transpose", "max_pool2d", "avg_pool2d")
-_RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
-
-
-def _random(tensor: Tensor) -> str:
-    shape, values = list(tensor.shape), tensor.values
-    dtype = tensor.dtype if tensor.dtype in _RANDOM_DTYPES else "float32" if tensor.is_float else "int32"
-    options = "" if dtype == "float32" else f", dtype=tf.{dtype}"
-    if not tensor.is_float:
-        text = f"tf.random.uniform({shape}, maxval={max(int(values.number), 2)}{options})"
-    else:
-        scale = f", {'stddev' if values.kind == 'normal' else 'maxval'}={number_text(values.number)}"
-        text = f"tf.random.{values.kind}({shape}{scale if values.number != 1 else ''}{options})"
-    return text if dtype == tensor.dtype else f"tf.cast({text}, tf.{tensor.dtype})"
 
 
 def _collapsed(arg: Arg) -> Arg:
@@ -43,8 +32,13 @@ def _collapsed(arg: Arg) -> Arg:
 
 
 class TensorFlowWriter(Writer):
+    """Spells tensors, calls and functions as TensorFlow does."""
+
     framework = "tensorflow"
     imports = ((r"np\.", "import numpy as np"), ("", "import tensorflow as tf"))
+    all_finite = "tf.reduce_all(tf.math.is_finite({}))"
+    any_nan = "tf.reduce_any(tf.math.is_nan({}))"
+    norm = "tf.norm({})"
 
     def literal(self, value: Value) -> str:
         return f"[{', '.join(map(self.literal, value))}]" if isinstance(value, tuple) else super().literal(value)
@@ -55,17 +49,7 @@ class TensorFlowWriter(Writer):
         return super().role(call, arg)
 
     def tensor(self, tensor: Tensor, name: str) -> str:
-        shape, values = list(tensor.shape), tensor.values
-        dtype = "" if tensor.dtype == "float32" else f", tf.{tensor.dtype}"
-        if values.data is not None:
-            return f"tf.constant({self.data(values.data, name)}, tf.{tensor.dtype})"
-        if values.is_random:
-            return _random(tensor)
-        if values.kind != "constant":
-            return f"tf.{'ones' if values.kind == 'ones' else 'zeros'}({shape}{dtype})"
-        number = float(values.number) if tensor.is_float else int(values.number)
-        dtype = "" if tensor.dtype == "int32" else dtype
-        return f"tf.constant({number_text(number)}{dtype}{f', shape={shape}' if shape else ''})"
+        return tensors.standalone(tensor, self.data(tensor.values.data, name) if tensor.values.data else None)
 
     def call(self, call: Call) -> str:
         collapses = call.name in _TAKES_ONE_NUMBER and call.get("data_format") is None
@@ -89,7 +73,7 @@ class TensorFlowWriter(Writer):
             settings.pop("memory_growth", None)
             limit = f"[tf.config.LogicalDeviceConfiguration(memory_limit={free >> 20})]"
             lines += [_EACH_GPU, *indented([f"tf.config.set_logical_device_configuration(gpu, {limit})"])]
-        lines += [line for name in settings for line in _SWITCHES.get(name, ())]
+        lines += [line for name in settings for line in _SETTINGS.get(name, ())]
         options = [
             f"{quoted(name.removeprefix(_OPTIMIZER))}: {value}"
             for name, value in settings.items()
@@ -101,30 +85,40 @@ class TensorFlowWriter(Writer):
         is_random = any(tensor.values.is_random for tensor in self.program.inputs.values())
         return ["tf.random.set_seed(0)"] if is_random or any("Random" in c.name for c in self.program.calls) else []
 
-    def body(self) -> list[str]:
-        program, check = self.program, self.program.check
-        checked = [result.name for result in program.calls[-1].results[:1]] if check else []
-        self.keep |= set(checked)
-        lines = [*self._setting_lines(), *self._seed()]
-        inputs, calls = self.input_lines(), self.call_lines()
-        results = [f"tf.cast({self.text[name]}, tf.float64)" for name in checked]
-        if check is not None and check.kind == "cpu":
-            # The inputs are made once, so that random values are the same on both devices.
-            run = ["with tf.device(device):", *indented([*calls, f"return {results[0]}"])]
-            return [
-                *lines,
-                *inputs,
-                "",
-                "def run(device):",
-                *indented(run),
-                "",
-                'got, want = run("/GPU:0"), run("/CPU:0")',
-                f"assert tf.norm(got - want) <= {check.tolerance} * (1 + tf.norm(want)), (got, want)",
-            ]
+    def _on_own_device(self) -> list[str]:
+        program = self.program
+        work = [*self.input_lines(), *self.call_lines()]
         # Always named: left to itself, TensorFlow takes a GPU wherever there is one.
-        lines += [f'with tf.device("/{"GPU" if program.on_gpu else "CPU"}:0"):', *indented([*inputs, *calls])]
+        lines = [f'with tf.device("/{"GPU" if program.on_gpu else "CPU"}:0"):', *indented(work)]
         if program.settings.get("synchronize") and program.on_gpu:
             lines.append("tf.test.experimental.sync_devices()")
-        is_finite = check is not None and check.kind == "finite"
-        test = "tf.reduce_all(tf.math.is_finite({}))" if is_finite else "not tf.reduce_any(tf.math.is_nan({}))"
-        return [*lines, *(f"assert {test.format(self.text[name])}" for name in checked)]
+        return lines
+
+    def _kept_results(self) -> list[str]:
+        names = [result.name for result in self.program.calls[-1].results[:1]]
+        self.keep.update(names)
+        return names
+
+    def plain_lines(self) -> list[str]:
+        return [*self._setting_lines(), *self._seed(), *self._on_own_device()]
+
+    def checked_lines(self, assertion: Callable[[str], str]) -> list[str]:
+        names = self._kept_results()
+        return [*self.plain_lines(), *(assertion(self.text[name]) for name in names)]
+
+    def compared_lines(self, assertion: str) -> list[str]:
+        name = self._kept_results()[0]
+        # The inputs are made once, so that random values are the same on both devices.
+        inputs, calls = self.input_lines(), self.call_lines()
+        run = ["with tf.device(device):", *indented([*calls, f"return tf.cast({self.text[name]}, tf.float64)"])]
+        return [
+            *self._setting_lines(),
+            *self._seed(),
+            *inputs,
+            "",
+            "def run(device):",
+            *indented(run),
+            "",
+            'got, want = run("/GPU:0"), run("/CPU:0")',
+            assertion,
+        ]

@@ -1,16 +1,16 @@
-"""Dials for convolutions and their gradients, in either spelling and either data format."""
+"""SizeParameters for convolutions and their gradients, in either spelling and either data format."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from minrepro.frameworks.convolution import Convolution, convolution_dials
-from minrepro.frameworks.site import NoRule, Site
+from minrepro.frameworks.call_view import CallView, NoRule
+from minrepro.frameworks.convolution import Convolution, convolution_parameters
 from minrepro.frameworks.tensorflow.calls import RAW
-from minrepro.frameworks.tensorflow.spelling import public_target
-from minrepro.model.dials import Dials
+from minrepro.frameworks.tensorflow.lift import public_target
 from minrepro.model.literals import Ref, Value
 from minrepro.model.program import Program
+from minrepro.model.size_parameters import SizeParameters
 from minrepro.model.strides import Shape
 
 
@@ -25,7 +25,7 @@ _CONVOLUTIONS = _DEPTHWISE | _spellings(
 _BIAS_ADD = _spellings("BiasAdd")
 
 
-class _ConvolutionSite(Site):
+class _ConvolutionView(CallView):
     """A gradient op takes the sizes of the tensor that it computes, in place of the tensor."""
 
     @property
@@ -69,7 +69,7 @@ class _ConvolutionSite(Site):
         conv = Convolution(
             batch, groups, in_per_group, out_per_group, size, tuple(kernel), stride, none, none, dilation
         )
-        # Operands that disagree are what the error is about, and dials would make them agree.
+        # Operands that disagree are what the error is about, and parameters would make them agree.
         agrees = conv.in_channels == channels and self._filter(conv) == (*kernel, filter_in, filter_out)
         if not agrees or (self.has("out_backprop") and self.shape("out_backprop") != self._output(conv)):
             raise NoRule
@@ -95,15 +95,15 @@ class _ConvolutionSite(Site):
         return program.with_inputs({name: program.inputs[name].resized((channels,)) for name in names})
 
 
-def dials(site: Site) -> Iterator[Dials]:
-    if site.call.target in _CONVOLUTIONS:
-        convolution = _ConvolutionSite(site.program, site.index)
-        yield from convolution_dials(convolution.read(), convolution.build)
+def size_parameters(view: CallView) -> Iterator[SizeParameters]:
+    if view.call.target in _CONVOLUTIONS:
+        convolution = _ConvolutionView(view.program, view.index)
+        yield from convolution_parameters(convolution.read(), convolution.build)
 
 
-def rewrites(site: Site) -> Iterator[Program | None]:
+def rewrites(view: CallView) -> Iterator[Program | None]:
     """Dropping `data_format` alone would change what each axis means, so the axes move with it."""
-    program, index, call = site.program, site.index, site.call
+    program, index, call = view.program, view.index, view.call
     if call.target in _CONVOLUTIONS and call.get("data_format") is not None:
-        conv = _ConvolutionSite(program, index).read()
-        yield _ConvolutionSite(program.with_call(index, call.without("data_format")), index).build(conv)
+        conv = _ConvolutionView(program, index).read()
+        yield _ConvolutionView(program.with_call(index, call.without("data_format")), index).build(conv)

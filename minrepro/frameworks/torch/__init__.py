@@ -2,31 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from minrepro.frameworks.base import Attempt, Framework
-from minrepro.frameworks.torch import ladder, rules
+from minrepro.frameworks.base import Framework, ProgramGuess
+from minrepro.frameworks.torch import calls, guesses, rules, workarounds
 from minrepro.frameworks.torch.calls import OPERATORS, RNN_MODULES, library_modules
 from minrepro.frameworks.torch.render import TorchWriter
-from minrepro.model.program import Call, Program
+from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.literals import Ref
+from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Recording
 from minrepro.model.script import Script
 
 
 class Torch(Framework):
+    """PyTorch, as the reducer sees it."""
+
     name = "torch"
+    writer = TorchWriter
+    distributions = r"torch"
+    related_packages = r"torch.*|triton"
+    open_device = "torch.cuda.synchronize()"
     op_rules = rules
     caches_plans_per_thread = True
 
-    def attempts(self, recording: Recording) -> Iterator[Attempt]:
-        return ladder.Ladder(recording).attempts()
+    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        return guesses.Guesser(recording).guesses(was_raised)
 
     def whole_step(self, recording: Recording) -> Program:
-        return ladder.Ladder(recording).steps(1)
+        return guesses.Guesser(recording).steps(1)
 
-    def render(self, program: Program, observe: bool = False) -> Script:
-        return TorchWriter(program, observe).script()
+    def smoke_test(self, on_gpu: bool) -> str:
+        device = ', device="cuda"' if on_gpu else ""
+        return f"x = torch.ones(2, 8, 8, 8{device})\ntorch.nn.functional.conv2d(x, x).cpu()"
+
+    def trivial_call(self) -> Call:
+        return Call("torch.sin", (Arg("input", Ref("x")),))
+
+    def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
+        return calls.is_operation(call, libraries)
+
+    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
+        return workarounds.workarounds(program)
 
     def shape_only(self, program: Program) -> Script | None:
         meta = program.without_regions(*(region for region in program.regions if region.kind == "compile"))

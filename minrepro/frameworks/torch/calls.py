@@ -1,6 +1,9 @@
-"""Targets that the lift makes and the renderer spells in a way of their own."""
+"""Which calls a script may make, and which it spells in a way of their own."""
 
-from minrepro.model.program import Program
+from collections.abc import Collection
+
+from minrepro.frameworks.vetting import is_listed
+from minrepro.model.program import Call, Program
 
 BACKWARD = "torch.Tensor.backward"
 RNN_MODULES = {"torch.nn.LSTM": 4, "torch.nn.GRU": 3, "torch.nn.RNN": 1}  # with their number of gates
@@ -34,6 +37,14 @@ _OWN_NAMESPACES = (
     "inductor",
 )
 PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
+_NAMESPACES = r"torch(\.(Tensor|nn\.functional|nn\.init|linalg|fft|special|autograd|ops\.aten|_C\._nn))?"
+
+
+def is_operation(call: Call, libraries: Collection[str]) -> bool:
+    namespace = call.target.rpartition(".")[0]
+    library = namespace.split(".")[2] if namespace.startswith("torch.ops.") else namespace.partition(".")[0]
+    is_admitted = library in libraries and library != "torch"
+    return call.target in RNN_MODULES or is_admitted or is_listed(call, "torch", _NAMESPACES)
 
 
 def library_modules(program: Program) -> list[str]:

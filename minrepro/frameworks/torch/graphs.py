@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from minrepro.model.program import Arg, Program, Region, Result
+from minrepro.model.program import Arg, CallResult, Program, Region
 from minrepro.model.wire import read_call, read_tensor
 
 
@@ -16,7 +16,7 @@ def lift_graph(graph: dict[str, Any]) -> Program:
     calls = (
         replace(
             read_call(data),
-            results=tuple(Result(r["name"], tensors[r["name"]], tuple(r["path"])) for r in data["results"]),
+            results=tuple(CallResult(r["name"], tensors[r["name"]], tuple(r["path"])) for r in data["results"]),
             regions=(region,),
         )
         for data in graph["calls"]

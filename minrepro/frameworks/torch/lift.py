@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from minrepro.frameworks.torch.calls import BACKWARD
 from minrepro.model.literals import Ref, Symbol, Value, leaves
-from minrepro.model.program import Arg, Call, Result
+from minrepro.model.program import Arg, Call, CallResult
 from minrepro.model.recording import Event
 from minrepro.model.tensor import Tensor
 
@@ -167,6 +167,6 @@ def normalised(event: Event) -> Event:
     return replace(event, call=call)
 
 
-def backward_call(source: Result, gradient: str | None = None) -> Call:
+def backward_call(source: CallResult, gradient: str | None = None) -> Call:
     options = (Arg("gradient", Ref(gradient), optional=True),) if gradient else ()
     return Call(BACKWARD, (Arg("input", Ref(source.name)), *options), sink=True)

@@ -1,8 +1,9 @@
-"""Program -> a PyTorch script."""
+"""Writes a Program as a PyTorch script."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.torch import tensors
@@ -31,16 +32,18 @@ _RANDOM_CALL = re.compile(r"rand|dropout|normal|bernoulli|multinomial|uniform")
 
 
 class TorchWriter(Writer):
+    """Spells tensors, calls and regions as PyTorch does."""
+
     framework = "torch"
     imports: tuple[tuple[str, str], ...] = (
         (r"np\.", "import numpy as np"),
         ("", "import torch"),
         (r"F\.", "import torch.nn.functional as F"),
     )
-
-    @property
-    def _device_variable(self) -> str | None:
-        return "device" if self.program.check and self.program.check.kind == "cpu" else None
+    all_finite = "{}.isfinite().all()"
+    any_nan = "{}.isnan().any()"
+    norm = "{}.norm()"
+    _device_variable: str | None = None  # set where the calls are a function of the device
 
     def tensor(self, tensor: Tensor, name: str) -> str:
         if tensor.like is not None and tensor.like in self.text:
@@ -94,7 +97,7 @@ class TorchWriter(Writer):
     def _index(self, index: Value) -> str:
         def item(value: Value) -> str:
             if isinstance(value, Slice):
-                parts = ["" if part is None else self.literal(part) for part in (value.start, value.stop, value.step)]
+                parts = ["" if part is None else self.literal(part) for part in value.parts]
                 return ":".join(parts if parts[2] else parts[:2])
             return f"[{', '.join(map(item, value))}]" if isinstance(value, tuple) else self.literal(value)
 
@@ -130,31 +133,41 @@ class TorchWriter(Writer):
         )
         return ["torch.manual_seed(0)"] if is_random else []
 
-    def body(self) -> list[str]:
-        program, check = self.program, self.program.check
+    def _setting_lines(self) -> list[str]:
+        settings = self.program.settings.items()
+        return [SETTINGS[name].format(self.literal(value)) for name, value in settings if name in SETTINGS]
+
+    def _work(self, keeps_result: bool) -> list[str]:
+        program = self.program
         self.imports = (*self.imports, *(("", f"import {module}") for module in library_modules(program)))
-        if check is not None:
-            self.keep |= {r.name for r in program.calls[-1].results[:1]}
-        lines = [SETTINGS[n].format(self.literal(value)) for n, value in program.settings.items() if n in SETTINGS]
+        if keeps_result:
+            self.keep |= {result.name for result in program.calls[-1].results[:1]}
         work = [*self._seed(), *self.input_lines()]
         if program.free_bytes is not None:
             free = f"torch.cuda.mem_get_info()[0] - {program.free_bytes >> 20} * 2**20"
             work.append(f'ballast = torch.empty({free}, dtype=torch.uint8, device="cuda")')
         work += self.call_lines()
-        work += ["torch.cuda.synchronize()"] if program.settings.get("synchronize") and program.on_gpu else []
-        if check is None:
-            return lines + work
-        if check.kind != "cpu":
-            test = "{}.isfinite().all()" if check.kind == "finite" else "not {}.isnan().any()"
-            return [*lines, *work, *(f"assert {test.format(text)}" for text in self._checked())]
+        if program.settings.get("synchronize") and program.on_gpu:
+            work.append("torch.cuda.synchronize()")
+        return work
+
+    def plain_lines(self) -> list[str]:
+        return [*self._setting_lines(), *self._work(keeps_result=False)]
+
+    def checked_lines(self, assertion: Callable[[str], str]) -> list[str]:
+        return [*self._setting_lines(), *self._work(keeps_result=True), *map(assertion, self._checked())]
+
+    def compared_lines(self, assertion: str) -> list[str]:
+        self._device_variable = "device"
+        work = self._work(keeps_result=True)
         return [
-            *lines,
+            *self._setting_lines(),
             "",
             "def run(device):",
             *indented([*work, f"return [{', '.join(f'{text}.double().cpu()' for text in self._checked())}]"]),
             "",
             'for got, want in zip(run("cuda"), run("cpu")):',
-            *indented([f"assert (got - want).norm() <= {check.tolerance} * (1 + want.norm()), (got, want)"]),
+            *indented([assertion]),
         ]
 
 

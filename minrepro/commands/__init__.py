@@ -1,0 +1,1 @@
+"""One file for each command, without its command line, and what they share."""

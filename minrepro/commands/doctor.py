@@ -1,0 +1,54 @@
+"""`minrepro doctor`: does a trivial convolution work in each installed framework?"""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass
+
+from minrepro.machine.faults import working_fixes
+from minrepro.machine.findings import Machine
+from minrepro.machine.gpus import Gpu, all_gpus
+from minrepro.machine.interpreter import Interpreter
+from minrepro.machine.smoke_test import run_smoke_test, smoke_test
+from minrepro.model.budget import Budget
+from minrepro.model.errors import UsageError
+from minrepro.model.report import Note
+from minrepro.model.threads import Threads
+from minrepro.trials.environment import own_environment
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """How one framework fared."""
+
+    framework: str
+    version: str
+    status: str  # "ok", "no-gpu" or "broken"
+    error: str | None
+    findings: tuple[Note, ...]
+    fixes: tuple[Note, ...]
+
+
+def _checkup(interpreter: Interpreter, framework: str, gpus: list[Gpu], threads: Threads, budget: Budget) -> Checkup:
+    script, env, version = smoke_test([framework], bool(gpus)), own_environment(), interpreter.frameworks[framework]
+    watched = run_smoke_test(interpreter.path, script, env, budget)
+    if watched.outcome.passed and not gpus:
+        note = Note("There is no GPU here, as on a login node. A convolution works on the CPU.", "device")
+        return Checkup(framework, version, "no-gpu", None, (note,), ())
+    machine = Machine(interpreter, gpus, [framework], watched.libraries)
+    findings = (*machine.findings(), *machine.loaded_libraries())
+    if not watched.outcome.passed:
+        fixes = working_fixes(machine, interpreter.path, script, env, threads, budget)
+        return Checkup(framework, version, "broken", watched.outcome.summary, findings, fixes)
+    is_sound = not any(note.kind in ("hardware", "build", "device") for note in findings)
+    return Checkup(framework, version, "ok" if is_sound else "broken", None, findings, ())
+
+
+def doctor(python: str, budget: Budget) -> list[Checkup]:
+    interpreter, gpus = Interpreter.inspect(python), all_gpus()
+    names = list(interpreter.frameworks)
+    if not names:
+        raise UsageError(f"None of torch, jax and tensorflow is installed in {python}. Name another with --python.")
+    with contextlib.closing(Threads()) as threads:
+        at_once = 1 if gpus else len(names)  # one framework may take the memory that another needs
+        return threads.map(lambda name: _checkup(interpreter, name, gpus, threads, budget), names, at_once)

@@ -1,0 +1,116 @@
+"""Works out from a job, running or failed, which trials are coming. `trials/prestart.py` acts on that."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from minrepro.capture.process import Process
+from minrepro.commands.session import Session
+from minrepro.engine.deliver import RELIABLE
+from minrepro.explain.attachments import LOG_VARIABLES
+from minrepro.frameworks import framework_named
+from minrepro.frameworks.base import Framework
+from minrepro.machine.gpus import all_gpus, visible
+from minrepro.model.failure import Failure
+from minrepro.model.messages import is_from_cudnn
+from minrepro.model.program import Program
+from minrepro.symptoms import symptom_of
+from minrepro.symptoms.base import Symptom
+from minrepro.trials.outcome import Isolation, Runner
+from minrepro.trials.prestart import Hint
+
+_SPARE_TO_COMPILE = 8
+_SPARE_TO_USE_UP = 9  # about as many as open before the first trial
+_AMPLE_MIB_PER_WORKER = 1024
+
+
+def _spare_workers(framework: Framework, symptom: Symptom) -> int:
+    """Opening a GPU takes up to a second, which matters where many workers are used up or used at once."""
+    if symptom.isolation is Isolation.FORK or symptom.depends_on_free_memory:
+        return 0
+    if framework.compiles_each_trial:
+        return _SPARE_TO_COMPILE
+    return _SPARE_TO_USE_UP if symptom.kills_worker else 0
+
+
+def after_failure(framework: Framework, symptom: Symptom, env: Mapping[str, str], on_gpu: bool, has_room: bool) -> Hint:
+    """Expect the guesses, the runs of the gate, and one more for the logs of a cuDNN error."""
+    fresh_runs: list[Mapping[str, str]] = []
+    if symptom.on_any_heap() is None:  # or its interpreters must start just as the recipient's will
+        fresh_runs += [{}] * sum(RELIABLE.batches)
+        if on_gpu and is_from_cudnn(symptom.failure.message):
+            fresh_runs.append(LOG_VARIABLES)
+    return Hint(framework.name, env, _spare_workers(framework, symptom) if has_room else 0, tuple(fresh_runs))
+
+
+def after_finding(framework: Framework, symptom: Symptom, program: Program) -> Hint:
+    """Expect trials like this Program. Where they keep the driver busy, the gate's processes open the device now."""
+    spare = _spare_workers(framework, symptom) if program.on_gpu and program.free_bytes is None else 0
+    opens_early = spare and not symptom.depends_on_heap
+    return Hint(framework.name, program.env, spare, open_device=framework.open_device if opens_early else None)
+
+
+def _has_room_while_exiting(process: Process, workers: int) -> bool:
+    """Say whether the job is over with this process, and the memory that workers take can matter to no one."""
+    try:
+        is_whole_job = psutil.Process(process.pid).ppid() == psutil.Process().pid
+    except psutil.Error:
+        return False
+    if not workers or not is_whole_job or process.description["environment"].get("gpu_index"):
+        return False
+    gpu = next(iter(visible(all_gpus())), None)
+    is_usable = gpu is not None and not gpu.faults and not gpu.is_exclusive
+    return gpu is not None and is_usable and gpu.total_mib - gpu.used_mib > workers * _AMPLE_MIB_PER_WORKER
+
+
+class JobForecast:
+    """Follows the first process of a running job that imports a framework."""
+
+    def __init__(self, session: Session, journal: Path) -> None:
+        self._session = session
+        self._journal = journal
+        self._followed: tuple[Path, Runner] | None = None
+        self._after_failure: Hint | None = None
+
+    def poll(self) -> None:
+        options = self._session.options
+        if options.source or options.ray or options.devices:
+            return
+        if self._followed is None:
+            self._follow()
+            return
+        folder, runner = self._followed
+        self._after_failure = self._after_failure or self._if_failed(Process(folder))
+        if self._after_failure is not None:  # again and again, since spare workers open a few at a time
+            runner.expect(self._after_failure)
+
+    def _follow(self) -> None:
+        """Start the fork parent. It only imports, and so takes no device memory."""
+        for process in Process.all_in(self._journal):
+            if frameworks := process.description["frameworks"]:
+                runner = self._session.runner(self._session.options.local_python() or process.description["python"])
+                runner.expect(Hint(frameworks[0], process.description["env"]))
+                framework_named(frameworks[0])  # imports our code for it now, and not after the failure
+                self._followed = process.folder, runner
+                return
+
+    @staticmethod
+    def _if_failed(process: Process) -> Hint | None:
+        """An interpreter takes about a second to exit after its error."""
+        if process.finding is not None:
+            failures = [Failure(process.finding["kind"], "", process.finding["message"])]
+        elif process.ending is not None and process.ending["evidence"] == "uncaught":
+            failures = [Failure("exception", link["type"], link["message"]) for link in process.ending["chain"]]
+        else:
+            return None
+        description = process.description
+        framework, on_gpu = framework_named(description["frameworks"][-1]), "gpu" in description["environment"]
+        hints = [after_failure(framework, symptom_of(each), description["env"], on_gpu, on_gpu) for each in failures]
+        hint = max(hints, key=lambda hint: (hint.spare_workers, len(hint.fresh_runs)))
+        is_short = any(symptom_of(each).depends_on_free_memory for each in failures)
+        has_room = not is_short and _has_room_while_exiting(process, hint.spare_workers)
+        return hint if has_room else replace(hint, spare_workers=0)

@@ -1,0 +1,169 @@
+"""From a recorded failure to a finished output folder. `run`, `reduce` and `from-log` all come here."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from minrepro.commands import forecast
+from minrepro.commands.conclusion import Conclusion, conclusion_of, minimize_in_folder, stopped_before_a_script
+from minrepro.commands.result import Result
+from minrepro.commands.session import Session
+from minrepro.engine.deliver import Wrapping
+from minrepro.engine.find import Found, NotFound, find_failing
+from minrepro.engine.minimize import Minimized
+from minrepro.engine.oracle import Oracle
+from minrepro.engine.programs import Programs
+from minrepro.engine.trials import Trials
+from minrepro.explain import notes
+from minrepro.explain.explanation import explain
+from minrepro.frameworks import framework_named
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.replay import was_short_of_memory
+from minrepro.machine import faults
+from minrepro.machine.findings import crowding, hardware_faults
+from minrepro.machine.gpus import Gpu, all_gpus, visible
+from minrepro.machine.smoke_test import smoke_test
+from minrepro.machine.system import system_facts
+from minrepro.model.errors import Stopped
+from minrepro.model.guess import Guess
+from minrepro.model.program import Program
+from minrepro.model.recording import Recording
+from minrepro.model.report import Note, Report, Size
+from minrepro.report.folder import RESUME_BEST
+from minrepro.report.header import stack_line
+from minrepro.symptoms import symptom_of
+
+
+class Investigation:
+    """One recording, and the trials, oracle and wrapping for it. `comment` goes above the code of the result."""
+
+    def __init__(self, session: Session, recording: Recording, python: str, comment: str = "") -> None:
+        self._session = session
+        self._recording = recording
+        self._python = python
+        self._is_local = session.options.ray is None
+        self._framework = framework_named(recording.framework)
+        self._symptom = symptom_of(recording.failure)
+        self._wants_gpu = faults.wants_gpu(recording)
+        gpus = all_gpus() if self._is_local and (self._wants_gpu or session.options.devices) else []
+        self._gpu = faults.failing_gpu(recording, gpus) if self._wants_gpu else None
+        recorded = recording.environment.get("recorded")
+        model = (recorded if isinstance(recorded, dict) else recording.environment).get("gpu")
+        runner = session.runner_for(python, visible(gpus), self._gpu, model and str(model))
+        self._trials = Trials(runner, session.threads, session.budget, session.progress)
+        if recording.seconds and not recorded:
+            self._trials.learn_from_script(recording.seconds)
+        self._subject = Programs(self._framework, self._symptom, self._trials)
+        self._oracle = Oracle(self._trials, self._subject, self._symptom)
+        # The job may have failed before it could ask for the name of its GPU.
+        self._environment = {**({"gpu": self._gpu.name} if self._gpu else {}), **recording.environment}
+        self._wrapping = Wrapping(session.folder.redactor, stack_line(self._environment), comment)
+
+    def run(
+        self, guesses: Sequence[ProgramGuess] | None = None, known: Report | None = None, has_rerun: bool = False
+    ) -> Result:
+        """Find a script that shows the failure, minimize it, deliver it and explain it."""
+        session, recording = self._session, self._recording
+        session.budget.start()
+        facts = session.threads.start(self._facts)
+        original = session.threads.start(self._original_size, guesses)
+        known = known or Report("not-reproduced")
+        known = replace(known, verdict="not-reproduced", failure=recording.failure, framework=recording.framework)
+        known = known.with_findings(*(crowding(self._gpu) if self._gpu else ()))
+
+        first = self._first_failing(guesses, known, has_rerun)
+        if isinstance(first, Conclusion):
+            report = replace(first.report, environment=facts.result(), original=original.result())
+            return session.finish(replace(report, trials=self._trials.count), first.script, recording)
+
+        self._trials.expect(forecast.after_finding(self._framework, self._symptom, first.guess.program))
+        store = functools.partial(session.folder.save_for_resuming, RESUME_BEST)
+        minimized = minimize_in_folder(first, self._oracle, self._wrapping, session, store)
+        # A value from the middle of a step may be larger than all of the step's inputs.
+        elements = max(original.result().elements, self._subject.measure(first.guess.program).elements)
+        known = replace(known, original=replace(original.result(), elements=elements), environment=facts.result())
+        known = replace(known, trials=self._trials.count)
+        conclusion = conclusion_of(minimized, known, self._wrapping, session)
+        report = conclusion.report.with_findings(*notes.about_program(minimized.case, first.guess.has_guessed_values))
+
+        if report.verdict == "reproduced" and not report.stopped:
+            session.progress.script(session.publish(report, conclusion.script, recording).source or "")
+            report = self._explained(report, minimized, first.guess.program)
+        return session.finish(replace(report, trials=self._trials.count), conclusion.script, recording)
+
+    def _facts(self) -> dict[str, object]:
+        facts = system_facts(self._python, self._framework, self._gpu) if self._is_local else {}
+        return {**self._environment, **facts}
+
+    def _original_size(self, guesses: Sequence[ProgramGuess] | None) -> Size:
+        is_from_log = guesses and not self._recording.events
+        step = guesses[0].program if guesses and is_from_log else self._framework.whole_step(self._recording)
+        return self._subject.measure(step)
+
+    def _guesses(self, given: Iterable[ProgramGuess] | None) -> Iterator[ProgramGuess]:
+        recording = self._recording
+        guesses = self._framework.guesses(recording, self._symptom.is_raised) if given is None else given
+        yield from (guess for guess in guesses if guess.program.calls)
+        if (env := {**recording.env, **recording.device_env}) and self._symptom.ends_run:
+            yield Guess("a trivial op under the run's variables", self._framework.trivial_program(self._wants_gpu, env))
+
+    def _first_failing(
+        self, guesses: Iterable[ProgramGuess] | None, known: Report, has_rerun: bool
+    ) -> Found[Program] | Conclusion:
+        """Return where to start, or the conclusion if there is nothing to reduce."""
+        if self._gpu is not None and self._gpu.faults:
+            return self._faulty_card(self._gpu, known)
+        try:
+            found = self._search(guesses)
+        except Stopped:
+            return stopped_before_a_script(known, self._session)
+        if isinstance(found, faults.MachineFault):
+            delivered = found.delivered
+            report = replace(known, verdict="environment", reduced=Size(1), verified=delivered.verified)
+            return Conclusion(replace(report, findings=found.findings, workarounds=found.fixes), delivered.script)
+        if isinstance(found, NotFound):
+            return Conclusion(known.with_findings(*notes.nothing_reproduced(self._recording, found.tried, has_rerun)))
+        return found
+
+    def _search(self, guesses: Iterable[ProgramGuess] | None) -> Found[Program] | NotFound | faults.MachineFault:
+        """Try the guesses beside a smoke test. The slow check of the machine is made only if there is a doubt."""
+        recording, trials = self._recording, self._trials
+        self._session.budget.check()
+        has_room = self._gpu is not None and not was_short_of_memory(recording)
+        trials.expect(forecast.after_failure(self._framework, self._symptom, recording.env, self._wants_gpu, has_room))
+        trials.progress.phase("looking for a program that fails")
+        if not self._is_local:
+            return find_failing(self._guesses(guesses), self._oracle)
+        is_sound = trials.threads.start(faults.passes_in_a_fork, recording, trials)
+        wrapping = replace(self._wrapping, comment="")
+        check_machine = functools.cache(
+            functools.partial(faults.find_machine_fault, recording, self._symptom, self._python, wrapping, trials)
+        )
+
+        def is_machines_fault() -> bool:
+            return not is_sound.result() and check_machine() is not None
+
+        found = find_failing(self._guesses(guesses), self._oracle, is_machines_fault)
+        is_in_doubt = isinstance(found, NotFound) or not is_sound.result()
+        return (check_machine() if is_in_doubt else None) or found
+
+    def _faulty_card(self, gpu: Gpu, known: Report) -> Conclusion:
+        self._session.folder.write("administrator.md", faults.administrator_note(gpu))
+        advice = Note("No trials were run on it. Send administrator.md to whoever runs it.")
+        script = self._wrapping.wrapped(smoke_test([self._framework.name], on_gpu=True), self._recording.failure.title)
+        return Conclusion(replace(known, verdict="environment").with_findings(*hardware_faults(gpu), advice), script)
+
+    def _explained(self, report: Report, minimized: Minimized[Program], first: Program) -> Report:
+        session = self._session
+        session.progress.phase("explaining")
+        try:
+            explanation = explain(minimized.case, first, self._recording, self._subject, minimized.oracle)
+        except Stopped:
+            reason = session.budget.stopped or "interrupted"
+            note = notes.stopped_early(reason, session.folder.resumable_path, has_script=True, is_verified=True)
+            return replace(report, stopped=reason).with_findings(note)
+        for name, text in explanation.files:
+            session.folder.write(name, text)
+        return explanation.added_to(report)

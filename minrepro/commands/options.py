@@ -1,0 +1,92 @@
+"""What the user asked for."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from minrepro.capture.command import find_python
+from minrepro.model.errors import UsageError
+from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms import asked_for
+from minrepro.symptoms.base import Symptom
+
+DEFAULT_BUDGET_S = 15 * 60.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that the commands share, checked once."""
+
+    out: Path | None = None
+    python: str | None = None
+    jobs: int | None = None
+    budget: float = DEFAULT_BUDGET_S  # seconds after the script has failed
+    match: str | None = None
+    nan: bool = False
+    compare: str | None = None
+    sync: bool = False
+    rerun: bool = False
+    source: bool = False
+    devices: tuple[int, ...] = ()
+    ray: str | None = None
+    stdout_is_ours: bool = False  # the script's standard output then goes to standard error
+
+    def __post_init__(self) -> None:
+        if len(asked := asked_for(vars(self))) > 1:
+            raise UsageError(f"Choose one of {' and '.join(sorted(f'--{kind.option}' for kind in asked))}.")
+        if self.compare not in (None, "cpu"):
+            raise UsageError("--compare takes only: cpu.")
+        if not self.budget > 0 or (self.jobs is not None and self.jobs < 0):
+            raise UsageError("The budget and the number of jobs must be above 0.")
+        try:
+            if self.match is not None and re.search(self.match, ""):
+                raise UsageError("--match: this pattern matches every line.")
+        except re.error as error:
+            raise UsageError(f"--match: not a regular expression: {error}.") from error
+
+    @staticmethod
+    def from_keywords(keywords: Mapping[str, Any]) -> Options:
+        """Check the names and types that a Python caller gave."""
+        known = {field.name: field for field in dataclasses.fields(Options)}
+        for name in keywords.keys() - known.keys():
+            close = difflib.get_close_matches(name, known, n=1)
+            raise UsageError(f"There is no option {name!r}.{f' Did you mean {close[0]!r}?' if close else ''}")
+        given = {name: _plain(value) for name, value in keywords.items() if value is not None}
+        try:
+            return msgspec.convert(given, Options, strict=False, dec_hook=lambda _, path: Path(path))
+        except msgspec.ValidationError as error:
+            raise UsageError(f"An option has the wrong type: {str(error).replace('$.', '')}.") from error
+
+    @property
+    def watched(self) -> type[Symptom] | None:
+        """The symptom that an option asks for, if any."""
+        return next(iter(asked_for(vars(self))), None)
+
+    def for_probe(self) -> ProbeOptions:
+        watched = self.watched
+        return {**(watched.probe_options(vars(self)[watched.option or ""]) if watched else {}), "sync": self.sync}
+
+    def local_python(self) -> str | None:
+        """Return the interpreter that was named, unless it is one that only the cluster's nodes have."""
+        if self.python is None or (self.ray is not None and shutil.which(self.python) is None):
+            return None
+        return find_python(self.python)
+
+
+def _plain(value: Any) -> Any:
+    """Return a path, a compiled pattern or one of numpy's numbers as the built-in that it stands for."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, re.Pattern):
+        return value.pattern
+    return value.item() if hasattr(value, "item") else value

@@ -1,0 +1,133 @@
+"""`minrepro reduce`: reduce a recording from another machine, or go on after a stop."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from minrepro.capture.blame import is_peer_lost
+from minrepro.capture.command import find_python
+from minrepro.commands.investigate import Investigation
+from minrepro.commands.options import Options
+from minrepro.commands.result import Result
+from minrepro.commands.session import open_session
+from minrepro.frameworks import framework_named
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.vetting import harmless_variables, vetted
+from minrepro.machine.gpus import all_gpus, visible
+from minrepro.machine.interpreter import Interpreter, version_of
+from minrepro.model import archive
+from minrepro.model.budget import Budget
+from minrepro.model.errors import UsageError
+from minrepro.model.progress import Progress
+from minrepro.model.recording import Recording
+from minrepro.model.report import Note, Report
+from minrepro.report.folder import RESUME_BEST, RESUME_RECORDING, RESUME_SOURCE
+from minrepro.symptoms import symptom_of
+
+MAX_EVENTS = 500_000
+
+
+def _load(path: Path) -> Recording:
+    if path.is_dir() and not (path / RESUME_RECORDING).is_file():
+        raise UsageError(f"{path} holds no unfinished reduction: it has ended, or the failure was never recorded.")
+    recording = archive.read(path / RESUME_RECORDING if path.is_dir() else path, Recording)
+    if len(recording.events) + len(recording.earlier) > MAX_EVENTS:
+        raise UsageError(f"{path} holds more than {MAX_EVENTS:,} ops.")
+    return replace(recording, env=harmless_variables(recording.env), device_env={})
+
+
+def safe_guesses(
+    recording: Recording, libraries: Collection[str], first: Sequence[ProgramGuess] = ()
+) -> tuple[list[ProgramGuess], set[str]]:
+    """Return all the guesses at once, so that a damaged recording is refused before anything runs."""
+    framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
+    guesses, refused = [], set()
+    try:
+        if recording.failure.pattern is not None:
+            re.compile(recording.failure.pattern)
+        framework.whole_step(recording)
+        for guess in (*first, *framework.guesses(recording, symptom.is_raised)):
+            program, dropped = vetted(framework, guess.program, libraries)
+            refused |= dropped
+            if program.calls:
+                compile(framework.render(program, symptom.check_lines).source, "repro.py", "exec", dont_inherit=True)
+                guesses.append(replace(guess, program=program))
+    except Exception as error:  # a lift may trip over nonsense anywhere
+        raise UsageError(f"The recording is damaged: {type(error).__name__}: {str(error)[:200]}") from error
+    return guesses, refused
+
+
+def _local_environment(recording: Recording, python: str) -> tuple[dict[str, object], list[Note]]:
+    """This machine, and how it differs from the recorded one."""
+    interpreter, name, there = Interpreter.inspect(python), recording.framework, recording.environment
+    pinned = version_of(there.get(name))
+    install = f"pip install {name}=={pinned}" if pinned else f"pip install {name}"
+    if name not in interpreter.frameworks:
+        raise UsageError(f"{name} is not installed in {python}. For the recorded version: {install}")
+    here: dict[str, object] = {"python": interpreter.version, name: interpreter.frameworks[name]}
+    if "gpu" in there:
+        here["gpu"] = next((gpu.name for gpu in visible(all_gpus())), "no GPU")
+        wheels = interpreter.matching(r"nvidia-cudnn-cu\d+")
+        if wheels:
+            here["cudnn"] = interpreter.cudnn_version()
+        if cudnn := version_of(there.get("cudnn")):
+            install += "".join(f" '{wheel}=={cudnn}.*'" for wheel in wheels)
+    shared = [key for key in (name, "cudnn", "gpu") if key in here and key in there]
+    differing = [
+        key for key in shared if (version_of(here[key]) or here[key]) != (version_of(there[key]) or there[key])
+    ]
+    facts = "; ".join(f"{key} is {here[key]} here, and was {there[key]}" for key in differing)
+    text = f"This is not the recorded stack, so a pass here does not mean no bug: {facts}. To match it: {install}"
+    return here, [Note(text, "stack")] if differing else []
+
+
+def _best_so_far(path: Path) -> list[ProgramGuess]:
+    if not (path / RESUME_BEST).is_file():
+        return []
+    best = archive.read(path / RESUME_BEST, ProgramGuess)
+    # The first release said this only in the description.
+    return [replace(best, has_guessed_values=best.has_guessed_values or "guessed" in best.description)]
+
+
+def _resume_source(folder: Path, options: Options, progress: Progress, budget: Budget) -> Result:
+    """What such a folder holds is code, so one that may be a stranger's is run only when the user says so."""
+    from minrepro.commands.source import SourceJob, origin_of, reduce_source  # libcst is slow to import
+
+    job = archive.read(folder / RESUME_SOURCE, SourceJob)
+    if job.origin != origin_of(folder):
+        if not options.source:
+            raise UsageError(
+                f"{folder} holds source code, and was copied or comes from elsewhere. Going on would run that code. "
+                "If you trust it, add --source."
+            )
+        job = replace(job, python=find_python(None), working_folder=str(Path.cwd()))
+    job = replace(job, python=find_python(options.python or job.python))
+    with open_session(options, progress, budget, folder.stem, resumed=None if options.out else folder) as session:
+        return reduce_source(session, job)
+
+
+def reduce_recordings(
+    paths: Sequence[Path], libraries: Collection[str], options: Options, progress: Progress, budget: Budget
+) -> Result:
+    """Of several recordings, the first failure is reduced. A folder is resumed in place."""
+    if len(paths) == 1 and (paths[0] / RESUME_SOURCE).is_file():
+        return _resume_source(paths[0], options, progress, budget)
+    loaded = [(_load(path), path) for path in paths]
+    recording, path = min(loaded, key=lambda pair: (is_peer_lost(pair[0].failure), pair[0].time))
+    guesses, refused = safe_guesses(recording, libraries, _best_so_far(path))
+    python = options.local_python() or find_python(None)
+    here, notes = ({**recording.environment}, []) if options.ray else _local_environment(recording, python)
+    if refused:
+        listed = ", ".join(sorted(refused)[:5])
+        notes.append(Note(f"Not run, as no plain tensor operation: {listed}. --allow-import NAME admits a library's."))
+    for note in notes:
+        progress.notice(note.text)
+    resumed = path if path.is_dir() and options.out is None else None
+    with open_session(options, progress, budget, path.stem, resumed=resumed) as session:
+        if resumed is None:
+            session.folder.save_recording(recording, session.threads)
+        recording = replace(recording, environment={**here, "recorded": recording.environment})
+        return Investigation(session, recording, python).run(guesses, Report("not-reproduced", findings=tuple(notes)))

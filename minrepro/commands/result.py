@@ -1,0 +1,28 @@
+"""What a command returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from minrepro.model.report import Report
+from minrepro.report.issue import escaped, fenced
+
+
+@dataclass(frozen=True)
+class Result:
+    """The report and the script, as they were written to `folder`. Jupyter shows it as the script and its findings."""
+
+    report: Report
+    folder: Path
+    source: str | None = None  # the text of repro.py
+
+    @property
+    def verdict(self) -> str:
+        return self.report.verdict
+
+    def _repr_markdown_(self) -> str:
+        notes = (*self.report.needs, *self.report.workarounds, *self.report.findings)
+        code = fenced(self.source, "python") if self.source else ""
+        listed = "\n".join(f"- {escaped(note.text)}" for note in notes)
+        return "\n\n".join(filter(None, (f"**{self.verdict}**: {escaped(str(self.folder))}", code, listed)))

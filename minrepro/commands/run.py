@@ -1,0 +1,211 @@
+"""`minrepro run`: trace the command once, then reduce what it recorded."""
+
+from __future__ import annotations
+
+import math
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from minrepro.capture.blame import Blame, find_blames, make_recording, survived_error
+from minrepro.capture.command import Command, find_python
+from minrepro.capture.launch import Run, attach_variables, launch
+from minrepro.capture.notebook import as_script
+from minrepro.capture.process import Process
+from minrepro.commands.forecast import JobForecast
+from minrepro.commands.investigate import Investigation
+from minrepro.commands.options import Options
+from minrepro.commands.result import Result
+from minrepro.commands.session import Session, open_session
+from minrepro.explain import notes
+from minrepro.model.budget import Budget
+from minrepro.model.errors import UsageError
+from minrepro.model.progress import Progress
+from minrepro.model.recording import Recording
+from minrepro.model.report import Note, Report
+from minrepro.probe import layout
+from minrepro.probe.layout import FRAMEWORKS
+from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms import symptom_of
+
+_ATTACH_TIMEOUT_S = 10.0
+
+
+def _not_attached(journal: Path) -> str:
+    variables = " ".join(f"{name}={shlex.quote(value)}" for name, value in attach_variables(journal).items())
+    return (
+        "The tracer has not attached to any Python process. A container, a remote worker, `python -I` or `env -i` "
+        f"hides it. To attach it by hand, set these where the script runs: {variables}"
+    )
+
+
+class _Watch:
+    """Looks at the journal while the command runs."""
+
+    def __init__(self, session: Session, journal: Path) -> None:
+        self._session = session
+        self._journal = journal
+        self._warn_at = time.monotonic() + _ATTACH_TIMEOUT_S
+        self._forecast = JobForecast(session, journal)
+
+    def __call__(self) -> None:
+        if time.monotonic() > self._warn_at:
+            self._warn_at = math.inf
+            if not (self._journal / layout.ATTACHED).exists():
+                self._session.progress.notice(_not_attached(self._journal))
+        self._forecast.poll()
+
+
+def _reject_bad_input(blame: Blame, command: Command) -> None:
+    failure = blame.failure
+    if blame.in_framework:
+        return
+    if failure.type in ("SyntaxError", "IndentationError", "TabError"):
+        raise UsageError(f"The script has a syntax error: {failure.message}")
+    missing = next((name for name in FRAMEWORKS if failure.message == f"No module named '{name}'"), None)
+    if missing is not None:
+        python = blame.process.description["python"] if blame.process else command.python
+        raise UsageError(f"{missing} is not installed in {python}. Name the interpreter that has it with --python.")
+    if command.argv[1:2] == ("-m",) and f"No module named {command.argv[2].partition('.')[0]}" in failure.message:
+        raise UsageError(f"No such module: {command.argv[2]}")
+
+
+class _Job:
+    """The user's command. It runs once, and again only with their leave."""
+
+    def __init__(self, session: Session, command: Command) -> None:
+        self._session = session
+        self._command = command
+        self._runs = 0
+        watched = session.options.watched
+        self._checks_values = watched is not None and watched.checks_values
+
+    def run(self) -> Result:
+        session = self._session
+        run, blame = self._trace({})
+        if blame is None and self._tracing_may_hide_it(run) and session.options.rerun and not run.was_interrupted:
+            session.progress.notice("No failure. Running again with less tracing.")
+            run, blame = self._trace({"light": True})
+        if blame is None:
+            return session.finish(self._without_failure(run))
+        _reject_bad_input(blame, self._command)
+        recording = make_recording(blame, run)
+        if session.options.source:
+            return self._reduce_source(blame, recording)
+        if recording is None:
+            return session.finish(self._without_op(blame, run))
+
+        result = self._investigate(blame, recording)
+        if result.source is None and not result.report.stopped and self._may_save_lost_values(recording):
+            result = self._after_second_look(blame, recording)
+        if result.source is None and not result.report.stopped and self._may_reduce_source():
+            return self._reduce_source(blame, recording)
+        return result
+
+    def _trace(self, extra: ProbeOptions) -> tuple[Run, Blame | None]:
+        """Run the command to its end. The budget is for reductions, and does not bind it."""
+        session = self._session
+        self._runs += 1
+        journal = session.scratch / f"journal-{self._runs}"
+        session.progress.phase("")
+        run = launch(
+            self._command,
+            journal,
+            {**session.options.for_probe(), **extra},
+            session.threads,
+            session.progress.notice,
+            session.budget,
+            _Watch(session, journal),
+            2 if session.options.stdout_is_ours else None,
+        )
+        for fault in _tracer_faults(run):
+            session.progress.notice(f"The tracer met a problem, and the script went on: {fault}")
+        return run, next(iter(find_blames(run, session.options.match)), None)
+
+    def _tracing_may_hide_it(self, run: Run) -> bool:
+        """Tracing PyTorch's public calls turns off a few fast paths, and the fault may be in one of them."""
+        used_torch = any("torch" in process.description["frameworks"] for process in Process.all_in(run.journal))
+        return used_torch and not self._checks_values and self._runs == 1
+
+    def _without_failure(self, run: Run) -> Report:
+        if run.was_interrupted:
+            note = Note("Interrupted before the command had ended, so it is not known whether it fails.")
+            return Report("not-reproduced", findings=(note,), stopped="interrupted")
+        report = Report("no-failure", findings=notes.no_failure(run.stderr, self._tracing_may_hide_it(run)))
+        if watched := self._session.options.watched:
+            environments = [process.description["environment"] for process in Process.all_in(run.journal)]
+            report = report.with_findings(*watched.when_absent(environments))
+        return report
+
+    @staticmethod
+    def _without_op(blame: Blame, run: Run) -> Report:
+        is_attached = (run.journal / layout.ATTACHED).exists()
+        finding = Note(symptom_of(blame.failure).without_op() if is_attached else _not_attached(run.journal))
+        report = Report("not-reproduced", blame.failure, findings=(finding,))
+        if error := survived_error(run):
+            report = report.with_findings(notes.survived(error))
+        if blame.process is not None:
+            seen = blame.process.description
+            report = replace(
+                report, framework=next(reversed(seen["frameworks"]), None), environment=seen["environment"]
+            )
+        return replace(report, stopped="interrupted") if run.was_interrupted else report
+
+    def _python(self, blame: Blame) -> str:
+        seen = blame.process.description["python"] if blame.process else self._command.python
+        return self._session.options.local_python() or seen or find_python(None)
+
+    def _investigate(self, blame: Blame, recording: Recording) -> Result:
+        self._session.folder.save_recording(recording, self._session.threads)
+        return Investigation(self._session, recording, self._python(blame)).run(has_rerun=self._runs > 1)
+
+    def _may_save_lost_values(self, recording: Recording) -> bool:
+        session, question = self._session, "Run the command again, to save the inputs of the op that failed?"
+        return symptom_of(recording.failure).loses_values and (
+            session.options.rerun or session.progress.confirm(question)
+        )
+
+    def _after_second_look(self, blame: Blame, recording: Recording) -> Result:
+        """The process or the device took the op's inputs with it. Find that op for sure, and save them first."""
+        culprit = recording.event(recording.culprit)
+        is_in_backward = culprit is not None and culprit.call.name == "backward"
+        if (symptom_of(recording.failure).is_reported_late or is_in_backward) and not self._session.options.sync:
+            blame, recording = self._recorded_again({"sync": True}) or (blame, recording)
+            culprit = recording.event(recording.culprit)
+        wanted = [culprit.call.target, culprit.call.location] if culprit else []
+        return self._investigate(*(self._recorded_again({"sync": True, "save_before": wanted}) or (blame, recording)))
+
+    def _recorded_again(self, extra: ProbeOptions) -> tuple[Blame, Recording] | None:
+        if self._session.budget.is_interrupted:
+            return None
+        run, blame = self._trace(extra)
+        if blame is not None and (recording := make_recording(blame, run)):
+            return blame, recording
+        if not run.was_interrupted:
+            self._session.progress.notice("This time no framework op failed, so the earlier recording is used.")
+        return None
+
+    def _may_reduce_source(self) -> bool:
+        question = "Reduce the script's own source? That runs changed copies of it many times, in a sandbox."
+        return self._command.script is not None and not self._checks_values and self._session.progress.confirm(question)
+
+    def _reduce_source(self, blame: Blame, recording: Recording | None) -> Result:
+        from minrepro.commands.source import job_of, reduce_source  # libcst is slow to import
+
+        job = job_of(self._session, self._command, blame.failure, self._python(blame), recording)
+        return reduce_source(self._session, job, recording)
+
+
+def _tracer_faults(run: Run) -> list[str]:
+    logs = (process.tracer_log.strip() for process in Process.all_in(run.journal))
+    return list(dict.fromkeys(log.splitlines()[-1] for log in logs if log))
+
+
+def run_command(command: Command, options: Options, progress: Progress, budget: Budget) -> Result:
+    if options.source and (command.script is None or (options.watched and options.watched.checks_values)):
+        raise UsageError("--source needs a script (not -m or a command), and works without --nan and --compare.")
+    with open_session(
+        options, progress, budget, command.script.stem if command.script else "run", command.argv
+    ) as session:
+        return _Job(session, as_script(command, session.scratch)).run()

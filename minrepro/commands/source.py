@@ -1,0 +1,128 @@
+"""`--source`: from the user's failing script, or from a stopped reduction of it, to a finished output folder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from minrepro.capture.command import Command
+from minrepro.commands.conclusion import Conclusion, conclusion_of, minimize_in_folder, stopped_before_a_script
+from minrepro.commands.result import Result
+from minrepro.commands.session import Session
+from minrepro.engine.deliver import Wrapping
+from minrepro.engine.find import NotFound, find_failing
+from minrepro.engine.oracle import Oracle
+from minrepro.engine.sources import Sources, ways_to_run
+from minrepro.engine.trials import Trials
+from minrepro.frameworks import framework_named
+from minrepro.model.errors import Stopped, UsageError
+from minrepro.model.failure import Failure
+from minrepro.model.guess import Guess
+from minrepro.model.recording import Recording
+from minrepro.model.report import Note, Report, Size
+from minrepro.model.script import Script
+from minrepro.probe import layout
+from minrepro.reduce.source.edits import Source
+from minrepro.reduce.source.modules import standalone
+from minrepro.reduce.source.paths import portable
+from minrepro.reduce.source.text import count_lines
+from minrepro.report.folder import RESUME_SOURCE
+from minrepro.report.header import stack_line
+from minrepro.symptoms import symptom_of
+from minrepro.trials.local import LocalRunner
+from minrepro.trials.mirror import Mirror
+from minrepro.trials.places import SandboxedPlace
+from minrepro.trials.sandbox import choose_sandbox
+
+_CLOCK_SLACK_S = 2.0  # file systems round their times
+_OWN_CODE = (
+    "repro.py holds your own code, with lines removed, and ran only in a sandbox. Read it before you run or share it."
+)
+
+
+@dataclass(frozen=True)
+class SourceJob:
+    """All that a source reduction starts from. A stopped run stores one under these names."""
+
+    text: str
+    failure: Failure
+    python: str
+    working_folder: str
+    started: float  # when the user's script did, since the epoch: it may write again the files that it wrote since
+    seconds: float  # that it took
+    original_lines: int
+    origin: str = ""  # of the output folder, as `origin_of` gives it
+    framework: str | None = None
+    environment: dict[str, Any] = field(default_factory=dict)
+
+
+def origin_of(folder: Path) -> str:
+    """Return a mark that a folder keeps when it is moved, and loses when it is copied or sent."""
+    return hashlib.sha256(f"{socket.gethostname()} {os.getuid()} {folder.stat().st_ino}".encode()).hexdigest()
+
+
+def job_of(session: Session, command: Command, failure: Failure, python: str, recording: Recording | None) -> SourceJob:
+    assert command.script is not None
+    try:
+        text = standalone(command.script, command.argv[2:], layout.behaviour_variables(os.environ))
+    except (OSError, SyntaxError, UnicodeError) as error:
+        raise UsageError(f"--source cannot read {command.script} or a module that it imports: {error}") from error
+    started = time.time() - session.seconds - _CLOCK_SLACK_S
+    job = SourceJob(text, failure, python, os.getcwd(), started, session.seconds, count_lines(text))
+    return replace(job, framework=recording.framework, environment=recording.environment) if recording else job
+
+
+def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Session) -> Conclusion:
+    def store(guess: Guess[Source]) -> None:
+        session.folder.save_for_resuming(RESUME_SOURCE, replace(job, text=guess.program.text), redacts=False)
+
+    session.progress.phase("running the script in the sandbox")
+    try:
+        found = find_failing(ways_to_run(job.text), oracle)
+    except Stopped:
+        return stopped_before_a_script(known, session)
+    if isinstance(found, NotFound):
+        *_, ending = found.tried.values()
+        note = Note(f"As one file in the sandbox, the script does not fail the same way: {ending}")
+        return Conclusion(known.with_findings(note))
+    wrapping = Wrapping(session.folder.redactor, stack_line(job.environment))
+    minimized = minimize_in_folder(found, oracle, wrapping, session, store)
+    conclusion = conclusion_of(minimized, known, wrapping, session)
+    report = conclusion.report
+    if minimized.case.reads_working_folder:
+        need = "may need" if minimized.stopped else "needs"
+        report = report.with_findings(
+            Note(f"repro.py {need} files from your working folder. Run it from there.", "data")
+        )
+    return Conclusion(report.with_findings(Note(_OWN_CODE, "source")), conclusion.script)
+
+
+def reduce_source(session: Session, job: SourceJob, recording: Recording | None = None) -> Result:
+    session.budget.start()
+    job = replace(job, origin=origin_of(session.folder.path))
+    session.folder.save_for_resuming(RESUME_SOURCE, job, redacts=False)
+    sandbox = choose_sandbox(session.scratch)
+    session.progress.notice(f"Sandbox: {sandbox.description}")
+    symptom, working, redactor = symptom_of(job.failure), Path(job.working_folder), session.folder.redactor
+    mirror = Mirror.of(working, job.started, (session.folder.path.resolve(), session.scratch.resolve()))
+    place = SandboxedPlace(session.scratch, sandbox, mirror)
+    on_gpu = "gpu" in job.environment
+    preallocates = on_gpu and job.framework is not None and framework_named(job.framework).preallocates(os.environ)
+    like = Script(job.framework or "", job.text, on_gpu=on_gpu, preallocates=preallocates)
+    respell = functools.partial(portable, working=working, is_private=lambda text: redactor.text(text) != text)
+    known = Report(
+        "not-reproduced", job.failure, job.framework, Size(lines=job.original_lines), environment=job.environment
+    )
+    jobs = 1 if symptom.depends_on_free_memory else session.options.jobs
+    with contextlib.closing(LocalRunner(job.python, place, jobs)) as runner:
+        trials = Trials(runner, session.threads, session.budget, session.progress, timeout=3 * job.seconds + 5)
+        oracle = Oracle(trials, Sources(like, symptom, trials, place.shared, respell), symptom)
+        conclusion = _conclude(job, oracle, known, session)
+    return session.finish(replace(conclusion.report, trials=trials.count), conclusion.script, recording)

@@ -1,0 +1,93 @@
+"""Finds a first case that shows the failure, among guesses that go from the smallest to the widest."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+from minrepro.engine.oracle import Oracle
+from minrepro.engine.overrun import on_heap_that_shows
+from minrepro.model.guess import Guess
+from minrepro.trials.outcome import Isolation, Outcome
+
+T = TypeVar("T")
+_MAX_REPAIRS = 12
+_LATE_ERROR_GUESSES = 3
+_FLAKY_GUESSES, _FLAKY_RUNS = 3, 10
+
+
+@dataclass(frozen=True)
+class Found(Generic[T]):
+    """A guess that has shown the failure in a fork."""
+
+    guess: Guess[T]
+    seconds: float  # of that trial
+    is_flaky: bool = False
+
+
+@dataclass(frozen=True)
+class NotFound:
+    """No guess showed the failure."""
+
+    tried: dict[str, str]  # how each ended, by its description
+
+
+def _distinct(guesses: Iterable[Guess[T]], oracle: Oracle[T]) -> Iterator[Guess[T]]:
+    seen = set()
+    for guess in guesses:
+        if (fingerprint := oracle.subject.fingerprint(guess.program)) not in seen:
+            seen.add(fingerprint)
+            yield guess
+
+
+def _try(guess: Guess[T], oracle: Oracle[T], is_over: threading.Event) -> tuple[Guess[T], Outcome]:
+    """Run a guess. What stops it before it reaches the failure is left out, and the rest is tried again."""
+    case = guess.program
+    outcome = on_heap_that_shows(oracle, case, oracle.run(case, Isolation.FORK))
+    for _ in range(_MAX_REPAIRS):
+        if is_over.is_set() or oracle.shown(case, outcome):
+            break
+        repaired = oracle.subject.repaired(case, outcome)
+        if repaired is None:
+            break
+        case, outcome = repaired, oracle.run(repaired, Isolation.FORK)
+    return replace(guess, program=case), outcome
+
+
+def _found(guess: Guess[T], oracle: Oracle[T], is_flaky: bool = False) -> Found[T]:
+    seconds = oracle.calibrate(guess.program) or 0.0
+    shorter = (case for case in oracle.subject.shortcuts(guess) if oracle.shows(case, Isolation.FORK))
+    return Found(replace(guess, program=next(shorter, guess.program)), seconds, is_flaky)
+
+
+def find_failing(
+    guesses: Iterable[Guess[T]], oracle: Oracle[T], is_needless: Callable[[], bool] = lambda: False
+) -> Found[T] | NotFound:
+    """Return the first guess that fails. `is_needless` is asked before each wider batch, and ends the search."""
+    tried: dict[str, str] = {}
+    passing: dict[str, Guess[T]] = {}  # by the text that ran
+    remaining, jobs, is_over = _distinct(guesses, oracle), oracle.trials.runner.jobs, threading.Event()
+    # The first guess holds most failures, so it runs alone. A late error names the wrong op, and is seldom there.
+    width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.is_reported_late else 1
+    with contextlib.ExitStack() as stack:
+        stack.callback(is_over.set)  # the wider guesses of a batch may take long, and are not waited for
+        while batch := list(itertools.islice(remaining, width)):
+            for running in [oracle.trials.threads.start(_try, guess, oracle, is_over) for guess in batch]:
+                guess, outcome = running.result()
+                if oracle.shown(guess.program, outcome):
+                    is_over.set()
+                    return _found(guess, oracle)
+                tried.setdefault(guess.description, outcome.summary)
+                if outcome.passed:
+                    passing.setdefault(oracle.subject.render(guess.program).digest, guess)
+            if is_needless():
+                return NotFound(tried)
+            width = jobs
+    for guess in itertools.islice(passing.values(), _FLAKY_GUESSES):
+        if oracle.failure_rate(guess.program, Isolation.FORK, _FLAKY_RUNS):
+            return _found(guess, oracle, is_flaky=True)
+    return NotFound(tried)

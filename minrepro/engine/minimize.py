@@ -1,0 +1,233 @@
+"""Reduces with the cheapest evidence that turns out to be sound.
+
+Answers from workers are provisional, and each reduction ends at the gate. If fresh processes disagree, the history of
+accepted cases is searched for the last one that holds, and the reduction goes on from there on stricter evidence.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+from minrepro.engine import overrun
+from minrepro.engine.deliver import RELIABLE, STEADY, Claim, Delivered, Wrapping, deliver, with_claim_that_fits
+from minrepro.engine.evidence import Evidence
+from minrepro.engine.find import Found
+from minrepro.engine.oracle import Oracle
+from minrepro.model.budget import StopReason
+from minrepro.model.errors import Stopped
+from minrepro.model.program import Program
+from minrepro.model.report import PassCount
+from minrepro.reduce.problem import Problem
+from minrepro.trials.outcome import Isolation
+
+T = TypeVar("T")
+_CRASH_FORKS = 2
+_CONFIRMING_COLD_RUNS = 4
+_RATE_RUNS = 16
+_HIGHEST_FLAKY_RATE = 0.9  # a case that has just passed a run is not certain to fail, whatever the sample says
+_SAMPLED_CASES = 8
+# Verifying the first case costs as much as many a whole reduction, so it waits until the budget is in some danger.
+_EARLY_SHARE, _EARLY_AFTER_S = 0.25, 60.0
+_USUAL_START_S = 5.0  # of a fresh process
+_MAX_RESERVED_SHARE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Minimized(Generic[T]):
+    """The case to ship. `delivered` is None if it never reached the gate."""
+
+    case: T
+    delivered: Delivered | None
+    oracle: Oracle[T]  # with the evidence that proved sound
+    passes: tuple[PassCount, ...] = ()
+    stopped: StopReason | None = None
+
+
+def _cheapest_evidence(found: Found[T], oracle: Oracle[T]) -> Evidence:
+    case, symptom = found.guess.program, oracle.symptom
+    least = max(symptom.isolation, Isolation.THREAD if found.guess.stateful else Isolation.WARM)
+    isolation = oracle.subject.isolation(case, least)
+    if isolation is Isolation.THREAD and not oracle.shows(case, isolation):
+        isolation = Isolation.FORK
+    # A crash on the CPU may come from a heap that an earlier trial spoilt.
+    may_be_spoilt = symptom.depends_on_heap and isolation is Isolation.WARM and not oracle.subject.render(case).on_gpu
+    return Evidence(isolation, fork_runs=_CRASH_FORKS if may_be_spoilt else 0)
+
+
+def _last_that_holds(history: list[T], holds: Callable[[T], bool]) -> T:
+    """Bisect the history. Its first case is known to hold."""
+    good, bad = 0, len(history) - 1
+    if good == bad or holds(history[bad]):
+        return history[bad]
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds(history[middle]) else (good, middle)
+    return history[good]
+
+
+class _Minimizer(Generic[T]):
+    def __init__(self, found: Found[T], oracle: Oracle[T], wrapping: Wrapping, save: Callable[[T], None]) -> None:
+        self._found = found
+        self._oracle = oracle
+        self._wrapping = wrapping
+        self._save = save
+        self._trials = oracle.trials
+        self._best = found.guess.program
+        self._counts: dict[str, PassCount] = {}
+        # A fresh process that has started is bound by its own time limit, so the budget never cuts one short.
+        self._gate_budget = self._trials.budget.untimed()
+        self._deliveries: dict[Hashable, Future[Delivered]] = {}
+        self._lock = threading.Lock()
+
+    def _delivery(self, case: T, oracle: Oracle[T], claim: Claim) -> Delivered:
+        script, shown_by = oracle.subject.present(case), functools.partial(oracle.shown, case)
+        with self._lock:
+            if (key := (script.digest, claim, oracle.symptom)) not in self._deliveries:
+                arguments = (
+                    script,
+                    oracle.title(case),
+                    claim,
+                    shown_by,
+                    self._wrapping,
+                    self._trials,
+                    self._gate_budget,
+                )
+                self._deliveries[key] = self._trials.threads.start(deliver, *arguments)
+        return self._deliveries[key].result()
+
+    def _verify(self, case: T, oracle: Oracle[T], claim: Claim) -> Minimized[T]:
+        self._trials.progress.phase("verifying")
+        self._trials.wind_down()
+        return Minimized(case, self._delivery(case, oracle, claim), oracle)
+
+    def _verify_first_case_early(self) -> None:
+        self._gate_budget.sleep(min(_EARLY_SHARE * self._trials.budget.remaining, _EARLY_AFTER_S))
+        self._delivery(self._found.guess.program, self._oracle, RELIABLE)
+
+    def _reduce(self, case: T, oracle: Oracle[T]) -> list[T]:
+        def improved(better: T) -> None:
+            self._best = better
+            self._save(better)
+            if oracle.subject.speeds_up:
+                oracle.calibrate(better)
+
+        self._trials.progress.phase("reducing")
+        improved(case)
+        problem = Problem(case, oracle.subject, oracle, self._trials.threads, self._trials.budget, improved)
+        problem.reduce(self._counts)
+        if oracle.subject.is_stale(problem.best):
+            problem.refresh()
+        return problem.history
+
+    def _last_reliable(self, history: list[T], oracle: Oracle[T]) -> Minimized[T] | None:
+        """A reliable script is worth more than a smaller one. Reliability is not monotonic, so this samples."""
+        step = len(history) // _SAMPLED_CASES + 1
+        for case in (*history[:0:-step], *history[:1]):
+            self._trials.budget.check()
+            if _holds(result := self._verify(case, oracle, STEADY)):
+                return result
+        return None
+
+    def _go_back(self, history: list[T], oracle: Oracle[T]) -> Minimized[T] | None:
+        """Reduce again from the last case that fresh processes bear out, if there is one."""
+        had_forks = oracle.evidence.fork_runs or oracle.evidence.isolation is Isolation.FORK
+        in_forks = replace(oracle.evidence, isolation=Isolation.FORK)
+        reliable = self._last_reliable(history[:-1], oracle.requiring(in_forks))
+        if reliable is None:
+            return None
+        stricter = [replace(in_forks, cold_runs=_CONFIRMING_COLD_RUNS)]
+        if not had_forks:  # or asking forks again would give the same answers
+            stricter.insert(0, in_forks)
+        for evidence in stricter:
+            best = self._reduce(reliable.case, oracle.requiring(evidence))[-1]
+            if _holds(result := self._verify(best, reliable.oracle, RELIABLE)):
+                return result
+        return reliable
+
+    def _as_flaky(self, history: list[T], oracle: Oracle[T], rate: float) -> Minimized[T]:
+        rate = min(max(rate, 1 / _RATE_RUNS), _HIGHEST_FLAKY_RATE)
+
+        def holds(case: T) -> bool:
+            """A lucky accept may have traded most of the failure rate for size."""
+            return oracle.failure_rate(case, Isolation.FORK, math.ceil(8 / rate)) >= rate / 3
+
+        oracle = oracle.requiring(Evidence.for_flaky(rate))
+        history = self._reduce(_last_that_holds(history, holds), oracle)
+        return self._verify(_last_that_holds(history, holds), oracle, Claim.flaky(oracle.evidence.runs))
+
+    def _as_overrun(self: _Minimizer[Any], start: Program, oracle: overrun.OverrunOracle) -> Minimized[Any]:
+        """Reduce to a Program that always crashes, and then grow it until it also keeps to one signal."""
+        best = self._reduce(start, oracle)[-1]
+        self._trials.progress.phase("verifying")
+        case, delivered = overrun.steadiest(oracle, best, start, self._delivery)
+        return Minimized(case, delivered, oracle)
+
+    def _until_verified(self) -> Minimized[T]:
+        first, oracle = self._found.guess.program, self._oracle
+        oracle.subject.start_from(self._found.guess)
+        oracle.runs_alone = oracle.subject.render(first).exclusive
+        if as_overrun := overrun.as_overrun(oracle, first):
+            return self._as_overrun(*as_overrun)
+        if self._found.is_flaky:
+            return self._as_flaky([first], oracle, oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS))
+        oracle = oracle.requiring(_cheapest_evidence(self._found, oracle))
+        history = self._reduce(first, oracle)
+        if _holds(result := self._verify(history[-1], oracle, RELIABLE)):
+            return result
+        if reliable := self._go_back(history, oracle):
+            return reliable
+        rate = oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS)
+        has_failed_fresh = any(delivery.result().verified.failed for delivery in list(self._deliveries.values()))
+        if rate == 1 and not has_failed_fresh:  # no chance is at work: forks have something that recipients lack
+            return result
+        return self._as_flaky(history, oracle, rate)
+
+    def _after_the_budget(self) -> Minimized[T]:
+        """Ship the best case if fresh processes bear it out, or else the first."""
+        self._trials.progress.phase("verifying")
+        self._trials.wind_down()
+        results = []
+        for case in (self._best, self._found.guess.program):
+            deliver_with = functools.partial(self._delivery, case, self._oracle)
+            delivered = deliver_with(Claim.flaky()) if self._found.is_flaky else with_claim_that_fits(deliver_with)
+            results.append(Minimized(case, delivered, self._oracle, stopped="budget"))
+            if delivered.holds:
+                return results[-1]
+        return results[0]
+
+    def _result(self) -> Minimized[T]:
+        try:
+            return self._until_verified()
+        except Stopped:
+            if self._trials.budget.is_interrupted:
+                raise
+        return self._after_the_budget()
+
+    def run(self) -> Minimized[T]:
+        budget = self._trials.budget
+        self._save(self._best)
+        budget.reserve = min(2 * (self._found.seconds + _USUAL_START_S), _MAX_RESERVED_SHARE * budget.remaining)
+        try:
+            self._trials.threads.start(self._verify_first_case_early)
+            result = self._result()
+        except Stopped:
+            result = Minimized(self._best, None, self._oracle, stopped="interrupted")
+        finally:
+            self._gate_budget.interrupt()
+            budget.reserve = 0
+        return replace(result, passes=tuple(self._counts.values()))
+
+
+def _holds(result: Minimized[T]) -> bool:
+    return result.delivered is not None and result.delivered.holds
+
+
+def minimize(found: Found[T], oracle: Oracle[T], wrapping: Wrapping, save: Callable[[T], None]) -> Minimized[T]:
+    """Reduce a failing case and deliver it. `save` is given each better case, and a stop returns what there is."""
+    return _Minimizer(found, oracle, wrapping, save).run()

@@ -1,0 +1,130 @@
+"""Answers the reducer's question, "does this still fail the same way?": render, run, match and remember."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from minrepro.engine.evidence import Evidence
+from minrepro.engine.trials import Trials
+from minrepro.model.failure import Failure
+from minrepro.reduce.subject import Subject
+from minrepro.symptoms.base import Symptom
+from minrepro.trials.outcome import Isolation, Outcome
+
+T = TypeVar("T")
+_CHEAP_TRIAL_S = 0.1  # below this on average, a second worker costs more to start than it saves
+_FEWEST_TIMED = 8  # so that one trial which loads a library does not decide
+_PATIENCE_S = 0.6
+_MAX_COLD_CONFIRMATIONS = 10  # each takes seconds, and a reliable script is at hand by then
+_TIMEOUT_FACTOR = 5
+_GPU_SLACK_S = 20.0  # a smaller program is seldom slower, but may wait for a busy device
+
+
+@dataclass(frozen=True)
+class Observation:
+    """How a variant of the reduced case ended, for the explanation."""
+
+    same: bool
+    passed: bool
+    summary: str
+    is_known: bool = True  # False for a trial that was cut off
+
+    @property
+    def words(self) -> str:
+        return "passes" if self.passed else "fails differently"
+
+
+class Oracle(Generic[T]):
+    """Judges the cases of one subject for one symptom, on a given standard of evidence."""
+
+    def __init__(self, trials: Trials, subject: Subject[T], symptom: Symptom) -> None:
+        self.trials = trials
+        self.subject = subject
+        self.symptom = symptom
+        self.evidence = Evidence()
+        self.runs_alone = False  # its cases take the whole device, so none is tried beside another
+        self._shown: dict[Hashable, tuple[Failure, float | None]] = {}  # its wording, and its seconds if it ended
+        self._rejection_seconds: list[float] = []
+        self._cold_confirmations = 0
+
+    def requiring(self, evidence: Evidence) -> Oracle[T]:
+        other = copy.copy(self)
+        other.evidence, other._rejection_seconds, other._cold_confirmations = evidence, [], 0
+        return other
+
+    @property
+    def trial_count(self) -> int:
+        return self.trials.count
+
+    @property
+    def width(self) -> int:
+        jobs = self.trials.runner.ready
+        return 1 if self.runs_alone else jobs - (jobs > 2)  # one place stays free for the trial that matters next
+
+    @property
+    def patience(self) -> float:
+        # Only a rejection makes the trials beside it useful.
+        usual = sum(self._rejection_seconds) / max(len(self._rejection_seconds), _FEWEST_TIMED)
+        is_slow = self.evidence.isolation is not Isolation.WARM or self.subject.has_slow_trials
+        return 0 if is_slow or usual > _CHEAP_TRIAL_S else _PATIENCE_S
+
+    def shown(self, case: T, outcome: Outcome) -> Failure | None:
+        judged = self.subject.judged(case, outcome)
+        failure = None if judged is None else self.symptom.shown_by(judged)
+        if failure is not None:
+            self._shown[self.subject.fingerprint(case)] = failure, None if outcome.cut_off else outcome.seconds
+        return failure
+
+    def title(self, case: T) -> str:
+        """Return the first line for the case's script, worded as its last failing trial was."""
+        failure, _ = self._shown.get(self.subject.fingerprint(case), (self.symptom.failure, None))
+        placed = self.subject.placed(case, self.symptom.failure)
+        return self.symptom.title(Failure(failure.kind, failure.type, failure.message, placed.op, placed.phase))
+
+    def calibrate(self, case: T) -> float | None:
+        """Set the time limit from a trial of this case that showed the failure, and return that trial's seconds."""
+        _, seconds = self._shown.get(self.subject.fingerprint(case), (None, None))
+        if seconds is not None:
+            slack = _GPU_SLACK_S if self.subject.render(case).on_gpu else self.symptom.slack_seconds
+            self.trials.timeout = _TIMEOUT_FACTOR * seconds + slack
+        return seconds
+
+    def run(self, case: T, isolation: Isolation) -> Outcome:
+        return self.trials.run(self.subject.render(case), isolation)
+
+    def shows(self, case: T, isolation: Isolation) -> bool:
+        return self.shown(case, self.run(case, isolation)) is not None
+
+    def failure_rate(self, case: T, isolation: Isolation, runs: int) -> float:
+        outcomes = self.trials.repeat(self.subject.render(case), isolation, runs)
+        return sum(self.shown(case, outcome) is not None for outcome in outcomes) / runs
+
+    def fails(self, case: T) -> bool:
+        if not self.subject.admits(case):
+            return False
+        for _ in range(self.evidence.runs):
+            outcome = self.run(case, self.evidence.isolation)
+            if self.shown(case, outcome):
+                return True
+            self._rejection_seconds.append(outcome.seconds)
+        return False
+
+    def confirms(self, case: T) -> bool:
+        evidence = self.evidence
+        if not self.subject.is_valid(case):
+            return False
+        if not all(self.shows(case, Isolation.FORK) for _ in range(evidence.fork_runs)):
+            return False
+        if not evidence.cold_runs:
+            return True
+        self._cold_confirmations += 1
+        is_affordable = self._cold_confirmations <= _MAX_COLD_CONFIRMATIONS
+        return is_affordable and self.failure_rate(case, Isolation.COLD, evidence.cold_runs) == 1
+
+    def observation(self, case: T) -> Observation:
+        outcome = self.trials.recall(self.subject.render(case), self.evidence.isolation)
+        same = self.shown(case, outcome) is not None
+        return Observation(same, outcome.passed and not same, outcome.summary, is_known=not outcome.cut_off)

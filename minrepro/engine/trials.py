@@ -1,0 +1,79 @@
+"""Runs the scripts of one investigation: counts them, remembers how they ended, and learns how long they may take."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import replace
+
+from minrepro.model.budget import Budget
+from minrepro.model.messages import is_out_of_memory
+from minrepro.model.progress import Progress
+from minrepro.model.script import Script
+from minrepro.model.threads import Threads
+from minrepro.trials.outcome import Isolation, Outcome, Runner
+from minrepro.trials.prestart import Hint
+
+FULL_RUN_S = 60.0  # an op that passes does all its work, where the one that failed may have done none
+_FIRST_TRIAL_S = 120.0
+_IMPORT_S, _LEAST_IMPORT_S = 120.0, 20.0
+_MAX_REMEMBERED_OUTPUT = 20_000
+
+
+class Trials:
+    """Stands between the engine and a runner."""
+
+    def __init__(
+        self, runner: Runner, threads: Threads, budget: Budget, progress: Progress, timeout: float = _FIRST_TRIAL_S
+    ) -> None:
+        self.runner = runner
+        self.threads = threads
+        self.budget = budget
+        self.progress = progress
+        self.count = 0
+        self.timeout = timeout
+        self.import_seconds = _IMPORT_S  # the most that a fresh process may take before its script starts
+        self._outcomes: dict[str, Outcome] = {}
+        self._hint: Hint | None = None
+        self._lock = threading.Lock()
+
+    def learn_from_script(self, seconds: float) -> None:
+        """The user's script imported the framework and reached the failure in this time."""
+        self.timeout = max(self.timeout, min(3 * seconds, 5 * _FIRST_TRIAL_S))
+        self.import_seconds = min(max(3 * seconds, _LEAST_IMPORT_S), _IMPORT_S)
+
+    def expect(self, hint: Hint) -> None:
+        self._hint = hint
+        self.runner.expect(hint)
+
+    def wind_down(self) -> None:
+        """Open no more spare workers unless a trial waits for one: they would hold up the fresh processes."""
+        if self._hint is not None and self._hint.spare_workers:
+            self.runner.expect(Hint(self._hint.framework, self._hint.env, spare_workers=1))
+
+    def run(
+        self, script: Script, isolation: Isolation, least_seconds: float = 0, budget: Budget | None = None
+    ) -> Outcome:
+        budget = budget or self.budget
+        budget.check()
+        with self._lock:
+            self.count += 1
+        timeout = max(self.timeout, least_seconds) + (self.import_seconds if isolation is Isolation.COLD else 0)
+        outcome = self.runner.run(script, isolation, timeout, budget)
+        if self.runner.jobs > 1 and not script.exclusive and is_out_of_memory(outcome.summary):
+            # A trial beside it may have held the memory, so this was no verdict.
+            outcome = self.runner.run(replace(script, exclusive=True), isolation, timeout, budget)
+        if isolation is Isolation.COLD:
+            if not outcome.cut_off:  # a fresh process that hangs should not cost minutes
+                self.import_seconds = min(self.import_seconds, 3 * outcome.seconds + 2)
+        elif len(outcome.output) < _MAX_REMEMBERED_OUTPUT:
+            self._outcomes[script.digest] = outcome
+        self.progress.trial(outcome.summary)
+        return outcome
+
+    def recall(self, script: Script, isolation: Isolation) -> Outcome:
+        """Return how the script ended before, or run it. The explanation asks mostly about scripts that were tried."""
+        return self._outcomes.get(script.digest) or self.run(script, isolation, FULL_RUN_S)
+
+    def repeat(self, script: Script, isolation: Isolation, runs: int, budget: Budget | None = None) -> list[Outcome]:
+        at_once = max(self.runner.jobs, 3)
+        return self.threads.map(lambda _: self.run(script, isolation, budget=budget), range(runs), at_once)

@@ -1,0 +1,123 @@
+"""The one-line findings that say what happened."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from minrepro.model.budget import StopReason
+from minrepro.model.failure import Failure
+from minrepro.model.program import Program
+from minrepro.model.recording import Recording
+from minrepro.model.report import Note, Verified
+from minrepro.symptoms import symptom_of
+from minrepro.symptoms.base import Symptom
+
+# Each is free of quotes and of characters that are special in a regular expression.
+_KNOWN_WARNINGS = (
+    "None of the algorithms provided by cuDNN",
+    "Failed to determine best cudnn convolution algorithm",
+    "Results mismatch between different convolution algorithms",
+    "Results do not match the reference",
+    "Trying algorithm",
+    "Constant folding an instruction is taking",
+    "Very slow compile",
+    "Plan failed with",
+    "Applied workaround for CuDNN issue",
+    "cuDNN SDPA backward got",
+    "RNN module weights are not part of single contiguous chunk",
+    "even kernel lengths and odd dilation",
+    "ran out of memory trying to allocate",
+)
+
+
+def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
+    notes = [Note("The command did not fail, so there is nothing to reduce.")]
+    if could_hide:
+        notes.append(Note("If it fails without minrepro, add --rerun to try once more with less tracing.", "hint"))
+    for warning in _KNOWN_WARNINGS:
+        if warning in stderr:
+            notes.append(Note(f"It printed a known warning. To reduce that, add: --match '{warning}'", "hint"))
+    return tuple(notes)
+
+
+def survived(error: Failure) -> Note:
+    where = f" at {error.location}" if error.location else ""
+    text = f"A framework call raised an error{where}, but nothing shows that this ended the run: {error.title[:200]}"
+    return Note(f"{text.rstrip('.')}. If it did, let it go uncaught, or log its traceback.", "hint")
+
+
+def nothing_reproduced(recording: Recording, tried: Mapping[str, str], has_rerun: bool) -> tuple[Note, ...]:
+    notes = [Note("The failure was recorded, but no script built from the recording shows it.", "no-script")]
+    notes += [Note(f"Tried {description}: {ending}", "tried") for description, ending in tried.items()]
+    culprit = recording.event(recording.culprit)
+    if recording.rank is not None:
+        notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
+    if culprit is not None and (culprit.replayable or culprit.operands):
+        # In steps that only repeat, these calls are not counted.
+        least = "at least " * (culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused")))
+        history = f"had already succeeded {least}{culprit.successes:,} times"
+        history = history if culprit.successes else "had not run before"
+        notes.append(Note(f"The same call, with the same shapes, {history}.", "context"))
+    if recording.free_bytes:
+        first, last = (f"{free >> 20:,} MiB" for free in (recording.free_bytes[0], recording.free_bytes[-1]))
+        notes.append(Note(f"Free device memory went from {first} to {last} over the last steps.", "context"))
+    notes.append(Note(f"Next: {_next_experiment(recording, symptom_of(recording.failure), has_rerun)}", "next"))
+    return tuple(notes)
+
+
+def _next_experiment(recording: Recording, symptom: Symptom, has_rerun: bool) -> str:
+    if symptom.loses_values and not has_rerun:
+        if symptom.is_reported_late or recording.culprit is None:
+            return "run again with --sync --rerun, which blames the op that caused the error and saves its inputs."
+        if not recording.values:
+            return "run again with --rerun, which saves the inputs of the op that crashed."
+    if recording.free_bytes and recording.free_bytes[-1] < 1 << 30:
+        return "halve the batch size. Under 1 GiB was free, so this may be out-of-memory in disguise."
+    if symptom.checks_values:
+        return "make the script raise an error where the value goes wrong, and reduce that with --source."
+    return "run again with --source, which reduces the script itself."
+
+
+def about_libraries(names: Sequence[str]) -> tuple[Note, ...]:
+    text = "The failing call belongs to {0}, so report it to the maintainers of {0}."
+    return tuple(Note(text.format(name), "library") for name in names)
+
+
+def about_runs(verified: Verified, failure: Failure, was_redacted: bool) -> tuple[Note, ...]:
+    """Say what is unusual about the runs in fresh processes."""
+    if not verified.failed and was_redacted:
+        text = "The script failed in trials, but not once a private path, name or secret was taken out of it."
+        return (Note(f"{text} Put that back in repro.py to run it, and do not share it so."),)
+    if not verified.failed:
+        return (Note("The script failed in trial workers, but not in fresh processes."),)
+    notes = []
+    if verified.rate < 1:
+        notes.append(Note(f"The failure is flaky: it failed {verified.failed} of {verified.runs} runs.", "flaky"))
+    if symptom_of(failure).on_any_heap() is not None and verified.error != failure.title:
+        notes.append(Note(f"The original run ended with {failure.title}, this script with {verified.error}."))
+    return tuple(notes)
+
+
+def about_program(program: Program, has_guessed_values: bool) -> tuple[Note, ...]:
+    notes = []
+    if any(tensor.values.data is not None for tensor in program.inputs.values()):
+        notes.append(Note("The reproducer holds values from your run. Look at them before you share it.", "data"))
+    if has_guessed_values:
+        notes.append(Note("The run's own values were not recorded. Those in the script are a guess.", "data"))
+    if program.free_bytes is not None:
+        text = f"It fails only when device memory is short: a ballast leaves {program.free_bytes >> 20} MiB free."
+        notes.append(Note(text, "memory"))
+    return tuple(notes)
+
+
+def stopped_early(reason: StopReason, resume: Path | None, has_script: bool = False, is_verified: bool = False) -> Note:
+    text = "Interrupted" if reason == "interrupted" else "The time budget ran out"
+    if is_verified:
+        text += ". repro.py is the smallest script that was verified so far."
+    elif has_script:
+        text += ". repro.py is the smallest script so far: it failed in a trial, but was not verified."
+    else:
+        text += " before a script that fails was found."
+    return Note(text + (f" To go on: minrepro reduce {shlex.quote(str(resume))}" if resume else ""), "hint")

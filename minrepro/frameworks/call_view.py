@@ -1,0 +1,93 @@
+"""One call as an op rule sees it: its arguments by name, and a way to change them together."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from minrepro.model.literals import Ref, Value
+from minrepro.model.program import Program
+from minrepro.model.size_parameters import SizeParameters, Sizes
+from minrepro.model.strides import Shape
+
+
+class NoRule(Exception):
+    """The call is not of the form that the rule expects. It is then reduced generically."""
+
+
+class CallView:
+    """Reads and changes call `index` of a Program."""
+
+    def __init__(self, program: Program, index: int) -> None:
+        self.program = program
+        self.index = index
+        self.call = program.calls[index]
+
+    def has(self, name: str) -> bool:
+        return isinstance(self.call.get(name), Ref)
+
+    def shape(self, name: str) -> Shape:
+        """Only inputs can be resized, so an operand that another call produces rules the rule out."""
+        value = self.call.get(name)
+        if not isinstance(value, Ref) or value.name not in self.program.inputs:
+            raise NoRule
+        return self.program.inputs[value.name].shape
+
+    def integer(self, name: str, default: int | None = None) -> int:
+        value = self.call.get(name, default)
+        if type(value) is not int:
+            raise NoRule
+        return value
+
+    def integers(self, name: str, count: int, default: int | None = None) -> Shape:
+        """An argument that is one integer, or one for each of `count` axes."""
+        value = self.call.get(name, default)
+        items = value if isinstance(value, tuple) else (value,)
+        numbers = tuple(item for item in items if type(item) is int)
+        if len(numbers) != len(items) or len(numbers) not in (1, count):
+            raise NoRule
+        return numbers * count if len(numbers) == 1 else numbers
+
+    def changed(self, **new: Value) -> Program | None:
+        """A tensor argument takes its new value as a shape. Absent arguments are skipped."""
+        shapes: dict[str, Shape] = {}
+        literals: dict[str, Value] = {}
+        for name, value in new.items():
+            old = self.call.get(name)
+            if not isinstance(old, Ref):
+                literals.update({} if old is None else {name: value})
+                continue
+            shape = tuple(size for size in value if isinstance(size, int)) if isinstance(value, tuple) else ()
+            if old.name not in self.program.inputs or shapes.setdefault(old.name, shape) != shape:
+                return None
+        if any(size < 0 for shape in shapes.values() for size in shape):
+            return None
+        resized = self.program.with_inputs({name: self.program.inputs[name].resized(s) for name, s in shapes.items()})
+        return resized.with_call(self.index, self.call.with_values(**literals))
+
+    def labelled(self, labels: Mapping[str, Sequence[str]]) -> SizeParameters:
+        """Return parameters, given a name for each axis. Axes of one name move together, unless broadcast."""
+        present = {name: (self.shape(name), names) for name, names in labels.items() if self.has(name)}
+        if any(len(shape) != len(names) for shape, names in present.values()):
+            raise NoRule
+        axes = [(label, size) for shape, names in present.values() for label, size in zip(names, shape)]
+        sizes = {label: max(size for other, size in axes if other == label) for label, _ in axes}
+        if any(size not in (1, sizes[label]) for label, size in axes):
+            raise NoRule
+
+        def build(new: Sizes) -> Program | None:
+            shapes = {
+                name: tuple(new[label] if size == sizes[label] else size for label, size in zip(names, shape))
+                for name, (shape, names) in present.items()
+            }
+            return self.changed(**shapes)
+
+        return SizeParameters(sizes, build)
+
+
+def spatial_names(count: int) -> tuple[str, ...]:
+    known = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
+    return known.get(count) or tuple(f"axis {index}" for index in range(count))
+
+
+def batch_names(count: int) -> tuple[str, ...]:
+    return ("batch", *(f"batch axis {index}" for index in range(1, count)))[:count]

@@ -1,0 +1,144 @@
+"""A recorded jaxpr as a flat Program: nested jaxprs are inlined, and control flow becomes a region."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from minrepro.frameworks.jax.lift import Equation, Opaque, literal, public_call
+from minrepro.model.literals import Ref, Value
+from minrepro.model.program import Arg, Call, CallResult, Program, Region
+from minrepro.model.tensor import Tensor, Values
+
+_REGIONS = {
+    "scan": "scan",
+    "while": "while",
+    "cond": "cond",
+    "remat": "remat",
+    "remat2": "remat",
+    "checkpoint": "remat",
+}
+# On one device these change nothing.
+_IDENTITIES = (
+    "psum",
+    "psum_invariant",
+    "pmax",
+    "pmin",
+    "pvary",
+    "pbroadcast",
+    "sharding_constraint",
+    "device_put",
+    "copy",
+    "name",
+)
+_PLAIN_SCALARS = ("float32", "int32", "bool")
+
+
+def _bodies(equation: dict[str, Any]) -> list[dict[str, Any]]:
+    params = equation["params"]
+    if "branches" in params:
+        return [branch["jaxpr"] for branch in params["branches"]]
+    if equation["primitive"].startswith(("reduce", "scatter", "select_and")):
+        return []
+    found = (params.get(name) for name in ("body_jaxpr", "jaxpr", "call_jaxpr", "fun_jaxpr"))
+    return [body["jaxpr"] for body in found if isinstance(body, dict) and "jaxpr" in body][:1]
+
+
+class Lifter:
+    """Builds one Program from a recorded graph."""
+
+    def __init__(self, graph: dict[str, Any]) -> None:
+        self._signatures = graph.get("signatures", {})
+        self._device = graph["device"]
+        self._tensors: dict[str, Tensor] = {}
+        self._calls: list[Call] = []
+        self._numbers = itertools.count(1)
+
+    def _new(self, array: dict[str, Any], values: Values | None = None) -> Ref:
+        name = f"t{next(self._numbers)}"
+        self._tensors[name] = Tensor(tuple(array["shape"]), array["dtype"], self._device, values=values or Values())
+        return Ref(name)
+
+    def _read(self, atom: dict[str, Any], scope: dict[int, Value]) -> Value:
+        """What nothing has defined is an input."""
+        if atom["array"] is None:
+            return None
+        if "literal" in atom:
+            value = atom["literal"]
+            return (
+                literal(value)
+                if atom["array"]["dtype"] in _PLAIN_SCALARS
+                else self._new(atom["array"], Values.of(value))
+            )
+        if atom["id"] not in scope:
+            scope[atom["id"]] = self._new(atom["array"])
+        return scope[atom["id"]]
+
+    def _define(self, atoms: Sequence[dict[str, Any]], values: Sequence[Value], scope: dict[int, Value]) -> None:
+        """Aligned at the end, since control flow adds operands in front. A slice or stack of a scan is left open."""
+        for atom, value in zip(reversed(atoms), reversed(values)):
+            shape = self._tensors[value.name].shape if isinstance(value, Ref) else ()
+            if (
+                value is not None
+                and atom["array"] is not None
+                and "id" in atom
+                and shape == tuple(atom["array"]["shape"])
+            ):
+                scope[atom["id"]] = value
+
+    def _inline(self, jaxpr: dict[str, Any], arguments: Sequence[Value], regions: tuple[Region, ...]) -> list[Value]:
+        scope: dict[int, Value] = {}
+        self._define(jaxpr["in"], arguments, scope)
+        for equation in jaxpr["equations"]:
+            operands = [self._read(atom, scope) for atom in equation["in"]]
+            name = equation["primitive"]
+            for body in (bodies := _bodies(equation)):
+                region = (Region(_REGIONS[name], number=next(self._numbers)),) if name in _REGIONS else ()
+                self._define(equation["out"], self._inline(body, operands, regions + region), scope)
+            if name in _IDENTITIES:
+                self._define(equation["out"], operands, scope)
+            elif not bodies and None not in operands:
+                call = public_call(Equation(name, tuple(operands), equation["params"], self._signatures.get(name)))
+                if call is not None:
+                    self._add(replace(call, regions=regions, location=equation.get("location")), equation, scope)
+        return [self._read(atom, scope) for atom in jaxpr["out"]]
+
+    def _add(self, call: Call, equation: dict[str, Any], scope: dict[int, Value]) -> None:
+        returns_many = equation["many"] and call.name not in ("reduce_window", "reduce", "dot_product_attention")
+        outputs = equation["out"][: 3 if call.name == "lstm" else None if returns_many else 1]
+        results = []
+        for index, atom in enumerate(outputs):
+            if atom["array"] is not None:
+                scope[atom["id"]] = ref = self._new(atom["array"])
+                results.append(CallResult(ref.name, self._tensors[ref.name], (index,) if returns_many else ()))
+        self._calls.append(replace(call, results=tuple(results) or self._stand_in(call, returns_many)))
+
+    def _stand_in(self, call: Call, returns_many: bool) -> tuple[CallResult, ...]:
+        """A call that failed returned nothing, but a transform around it needs a result."""
+        tensor = self._tensors[call.operands[0]] if call.operands else Tensor((), device=self._device)
+        return (CallResult(f"t{next(self._numbers)}", tensor, (0,) if returns_many else ()),)
+
+    def _program(self) -> Program:
+        return Program(self._tensors, ()).with_calls(self._calls)
+
+    def jaxpr(self, jaxpr: dict[str, Any]) -> Program:
+        self._inline(jaxpr, (), ())
+        return self._program()
+
+    def public(self, recorded: dict[str, Any]) -> Program | None:
+        """A call of a public function, as read from a traceback."""
+
+        def value(data: Any) -> Value:
+            if isinstance(data, dict) and "operand" in data:
+                return self._read(data["operand"], {})
+            return tuple(map(value, data)) if isinstance(data, list) else literal(data)
+
+        try:
+            args = [Arg(a["name"], value(a["value"]), *[a.get("optional", False)] * 2) for a in recorded["args"]]
+        except Opaque:
+            return None
+        call = Call(recorded["call"], tuple(args))
+        self._calls.append(replace(call, results=self._stand_in(call, returns_many=False)))
+        return self._program()

@@ -1,0 +1,116 @@
+"""Guesses at a Program that shows a recorded JAX failure. One compiled step does not say which op is at fault."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from minrepro.frameworks import replay
+from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
+from minrepro.frameworks.jax.graphs import Lifter
+from minrepro.model.guess import Guess
+from minrepro.model.program import Call, Program, Region
+from minrepro.model.recording import Event, Recording
+from minrepro.model.tensor import Values
+
+_SUSPECTS = 8
+_RECENT_GRAPHS = 4
+_HINTS = {
+    "conv": r"conv|num_dimensions",
+    "matmul": r"dot|gemm|matmul|blas",
+    "rnn": "rnn",
+    "attention": "attention|fmha",
+}
+
+
+def within(program: Program, *kinds: str) -> Program:
+    regions = tuple(Region(kind) for kind in kinds)
+    return replace(program, calls=tuple(replace(call, regions=regions + call.regions) for call in program.calls))
+
+
+def _programs(recording: Recording, event: Event) -> list[Program]:
+    graph = recording.graphs.get(event.graph or "")
+    if graph is None:
+        return []
+    programs: list[Program | None] = [Lifter(graph).jaxpr(jaxpr) for jaxpr in graph["jaxprs"]]
+    programs.insert(1, Lifter(graph).public(graph["call"]) if graph.get("call") else None)
+    waits = event.phase == "run" or recording.culprit is None
+    settings = {**event.settings, **({"wait": True} if waits else {})}
+    return [replace(p, settings=settings, env=recording.env) for p in programs if p is not None and p.calls]
+
+
+def _suspect_events(recording: Recording) -> list[Event]:
+    """The event that failed. An error that surfaced later may be from the last graphs that ran, or the largest."""
+    if culprit := recording.event(recording.culprit):
+        return [culprit]
+    runs = list({e.graph: e for e in recording.events if e.graph in recording.graphs}.values())
+    largest = sorted(runs, key=lambda event: -len(str(recording.graphs[event.graph or ""])))
+    return list({e.serial: e for e in (*runs[:-3:-1], *largest[:2], *runs[::-1])}.values())[:_RECENT_GRAPHS]
+
+
+def whole_step(recording: Recording) -> Program:
+    programs = [program for event in _suspect_events(recording) for program in _programs(recording, event)]
+    return max(programs, key=lambda program: len(program.calls), default=Program({}, ()))
+
+
+def _suspects(program: Program, message: str) -> list[Call]:
+    """One heavy op of each kind. First those that the message speaks of, and then those with unusual operands."""
+
+    def kind(call: Call) -> tuple[object, ...]:
+        operands = tuple((program.tensors[name].dtype, program.tensors[name].rank) for name in call.operands)
+        return (call.target, operands, tuple(arg.name for arg in call.args))
+
+    def priority(call: Call) -> tuple[bool, bool, bool, int]:
+        tensors = [program.tensors[name] for name in call.operands]
+        is_named = re.search(_HINTS.get(family_of(call), re.escape(call.name)), message, re.IGNORECASE)
+        is_usual = all(tensor.dtype == "float32" for tensor in tensors)
+        return (not is_named, not is_heavy(call), is_usual, -max((tensor.rank for tensor in tensors), default=0))
+
+    named = [call for call in program.calls if is_heavy(call) or (len(call.name) > 3 and call.name in message)]
+    return sorted({kind(call): call for call in reversed(named)}.values(), key=priority)[:_SUSPECTS]
+
+
+def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+    transforms = recording.graphs.get(event.graph or "", {}).get("transforms", [])
+    # A derivative does not return what its function does, so it goes outermost.
+    outer = [kind for kind in ("grad", "jvp") if kind in transforms][:1] + ["vmap"] * ("vmap" in transforms)
+    for program in _programs(recording, event):
+        yield Guess("what was being traced", program)
+        # Scalars are mostly constants, such as the start of a reduction, and some cannot be differentiated.
+        program = program.map_inputs(lambda t: replace(t, requires_grad=bool(t.is_float and t.rank and outer)))
+        yield Guess("what was being traced, under its transforms", within(program, *outer, "jit"))
+        yield Guess("what was being traced, under its transforms", within(program, *outer[:1]))
+
+
+def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+    for program in _programs(recording, event):
+        for call in _suspects(program, recording.failure.message) if len(program.calls) > 1 else ():
+            alone = program.with_calls([replace(call, regions=())])
+            yield Guess("a likely op alone", within(alone, "jit"), family_of(call))
+        whole = Guess("the whole computation", within(program, "jit"))
+        yield whole
+        yield from replay.on_other_values(whole, recording)
+        yield from replay.under_memory_pressure(whole, recording)
+
+
+def _wrong_values(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+    """The probe has found the equation, and kept its operands in order."""
+    for program in _programs(recording, event):
+        program = replace(program, check=replay.recorded_check(recording))
+        known = zip(program.inputs, (recording.values.get(f"{event.serial}.{i}") for i in range(len(program.inputs))))
+        values = {n: replace(program.inputs[n], values=Values("data", data=data)) for n, data in known if data}
+        values = {n: t for n, t in values.items() if t.values.data and t.values.data.array.shape == t.shape}
+        op = family_of(program.calls[-1])
+        yield Guess("the op alone, on the recorded values", program.with_inputs(values), op)
+        yield Guess("the op alone, on random values", replay.filled(program, Values("normal")), op)
+
+
+def guesses(recording: Recording) -> Iterator[ProgramGuess]:
+    for event in _suspect_events(recording):
+        if "check" in recording.details:
+            yield from _wrong_values(recording, event)
+        elif event.phase == "trace":
+            yield from _while_tracing(recording, event)
+        else:
+            yield from _compiled(recording, event)

@@ -1,0 +1,270 @@
+"""Guesses at a Program that shows a recorded PyTorch failure, from the failing op alone to the whole step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from minrepro.frameworks import replay
+from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
+from minrepro.frameworks.torch.calls import RNN_MODULES
+from minrepro.frameworks.torch.graphs import lift_graph
+from minrepro.frameworks.torch.lift import backward_call, normalised, public
+from minrepro.model.guess import Guess
+from minrepro.model.messages import headline, is_sticky
+from minrepro.model.program import CallResult, Program
+from minrepro.model.recording import Event, Recording
+from minrepro.model.tensor import Tensor, Values
+
+_MAX_HISTORY = 24
+_TAILS = (48, 600)
+
+
+def _is_backward_call(event: Event) -> bool:
+    return event.phase == "backward" and event.node < 0
+
+
+class Guesser:
+    """Builds Programs from the events of one recording."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._culprit = recording.event(recording.culprit)
+        self._is_sticky = is_sticky(recording.failure.message)
+        is_checked = "check" in recording.details
+        end = self._culprit.serial if self._culprit and self._culprit.node >= 0 and not is_checked else None
+        self._events = [event for event in recording.events if end is None or event.serial <= end]
+        outermost = self._outermost(self._culprit) if self._culprit else None
+        # What a script would have to say: the outermost calls that returned, and the one that failed.
+        self._top = [
+            event
+            for event in self._events
+            if not event.parent
+            and event.node < 0
+            and event.replayable
+            and event.graph is None
+            and (event.finished or event is outermost)
+            and (outermost is None or event.serial <= outermost.serial)
+        ]
+
+    def _outermost(self, event: Event) -> Event:
+        if event.node >= 0:  # on a GPU, backward ops run on a thread of their own and know no parent
+            calls = (e for e in reversed(self._events) if e.serial < event.serial and _is_backward_call(e))
+            return next(calls, event)
+        parent = self._recording.event(event.parent)
+        return self._outermost(parent) if parent else event
+
+    def _link(self, events: Sequence[Event], lift: bool = True) -> Program:
+        program = replay.link((normalised(public(event) if lift else event) for event in events), self._recording)
+        return replace(program, settings={**program.settings, "synchronize": True}) if self._is_sticky else program
+
+    def _spellings(self, event: Event) -> Iterator[Program]:
+        if event.replayable and not _is_backward_call(event):
+            event = _with_result(event)
+            yield self._link([event])
+            yield self._link([event], lift=False)
+
+    def _forward_of(self, backward: Event) -> list[Event]:
+        """The aten op and the public call that made the autograd node of this backward op."""
+        earlier = [e for e in self._events if e.serial < backward.serial and e.finished and e.sequence >= 0]
+        is_aten = (e for e in earlier if e.call.target.startswith("torch.ops.") and e.sequence == backward.node)
+        # Inside a compiled graph or a custom function, ops make no node and carry the number of the next one.
+        tracked = (e for e in is_aten if all(region.kind != "no_grad" for region in e.call.regions))
+        aten = next((e for e in tracked if any(operand.tensor.requires_grad for operand in e.operands)), None)
+        outer = (e for e in reversed(earlier) if e.phase == "forward" and not e.call.target.startswith("torch.ops."))
+        call = next((e for e in outer if e.sequence <= backward.node), None)
+        return [event for event in (aten, call) if event is not None]
+
+    def _gradient(self, node: int, result: CallResult) -> tuple[str, Tensor] | None:
+        """The gradient that reached a node, named as its recorded values are."""
+        operands = ((e.serial, i, o.tensor) for e in self._events if e.node == node for i, o in enumerate(e.operands))
+        found = next((item for item in operands if item[2].shape == result.tensor.shape and item[2].is_float), None)
+        return found and (f"{found[0]}.{found[1]}", replace(found[2], requires_grad=False, leaf=True))
+
+    def _with_backward(self, forward: Program, node: int) -> Iterator[Program]:
+        """A plain `.sum().backward()`, then the gradient in the layout that it had."""
+        source = next((result for result in forward.calls[-1].results if result.tensor.is_float), None)
+        if source is None:
+            return
+        if forward.calls[-1].target not in RNN_MODULES and not any(t.requires_grad for t in forward.inputs.values()):
+            forward = forward.map_inputs(lambda tensor: replace(tensor, requires_grad=tensor.is_float))
+        forward = forward.without_regions(*(r for r in forward.regions if r.kind in ("no_grad", "inference_mode")))
+        yield forward.with_calls((*forward.calls, backward_call(source)))
+        name, gradient = self._gradient(node, source) or ("gradient", source.tensor)
+        for like in (source.name, None):
+            program = forward.with_inputs({name: replace(gradient, like=like, requires_grad=False)})
+            yield program.with_calls((*forward.calls, backward_call(source, name)))
+
+    def _alone(self, event: Event) -> Iterator[Program]:
+        if event.node < 0:
+            yield from self._spellings(event)
+            if parent := self._recording.event(event.parent):
+                yield from self._spellings(parent)
+            return
+        related = [forward for forward in self._forward_of(event) if not is_heavy(event.call) or is_heavy(forward.call)]
+        for forward in sorted(related, key=lambda forward: family_of(forward.call) != family_of(event.call)):
+            for program in self._spellings(forward):
+                yield from self._with_backward(program, event.node)
+        if public(event) is not event:
+            yield from self._with_backward(self._link([_as_forward(event)], lift=False), event.node)
+        if event.replayable:
+            yield from [] if is_heavy(event.call) else [self._link([_with_result(event)])]
+            yield self._link([_with_result(event)], lift=False)
+
+    def _earlier(self, family: str, before: int, in_backward: bool) -> list[Program]:
+        """The distinct calls of a family that came before, each as it would stand alone."""
+        same = [e for e in (*self._recording.earlier, *self._events) if family_of(e.call) == family]
+        same = [e for e in same if e.serial < before and (e.node >= 0) == in_backward]
+        distinct = {(e.call.target, e.call.args, tuple(o.tensor for o in e.operands)): e for e in same}
+        parts = (self._exactly(event) for event in list(distinct.values())[-_MAX_HISTORY:])
+        return [part for part in parts if part is not None]
+
+    def _history(self, culprit: Event) -> Iterator[Program]:
+        earlier, last = (
+            self._earlier(family_of(culprit.call), culprit.serial, culprit.node >= 0),
+            self._exactly(culprit),
+        )
+        if earlier and last is not None:
+            yield _in_sequence([*earlier, last])
+
+    def _exactly(self, event: Event) -> Program | None:
+        """The op alone, with the recorded layout of its gradient if it has one."""
+        programs = self._alone(event)
+        return next((p for p in programs if not p.calls[-1].sink or len(p.calls[-1].operands) > 1), None)
+
+    def steps(self, count: int, lift: bool = True) -> Program:
+        ends = [index for index, event in enumerate(self._top[:-1]) if _is_backward_call(event)]
+        return self._link(self._top[ends[-count] + 1 if len(ends) >= count else 0 :], lift)
+
+    def _late_error(self) -> Iterator[ProgramGuess]:
+        """The op that reported the error is innocent: replay the ones before it."""
+        recent = [e for e in self._events if is_heavy(e.call) and e.finished and (e.node >= 0 or not e.parent)]
+        for event in recent[:-4:-1]:
+            if program := self._exactly(event):
+                yield _guess("a recent op alone", program)
+        for length in _TAILS:
+            if tail := [event for event in self._top[-length:] if not _is_backward_call(event)]:
+                yield Guess("the ops before the error", self._link(tail))
+
+    def _guessed_indices(self) -> Iterator[ProgramGuess]:
+        takes_indices = [e for e in self._top[-600:] if any("int" in o.tensor.dtype for o in e.operands)]
+        lookups = [event for event in takes_indices if any(o.tensor.is_float for o in event.operands)]
+        lookups = [event for event in lookups if any(o.tensor.device != "cpu" for o in event.operands)]
+        distinct = {(event.call.target, event.call.location): event for event in reversed(lookups)}
+        for event in list(distinct.values())[:8]:
+            guess = Guess("a recent op alone", self._link([event]), family_of(event.call))
+            yield from replay.on_guessed_values(guess)
+
+    def _wider(self, op: str | None) -> Iterator[ProgramGuess]:
+        if not self._top:
+            return
+        last = self._top[-1]
+        depths = (None,) if _is_backward_call(last) else (4, None)
+        for depth in depths:
+            yield Guess("the ops that feed it", self._link(replay.feeding(self._top, last, depth)), op)
+        yield Guess("the whole step", self.steps(1), op)
+        yield Guess("the last two steps", self.steps(2), op)
+        yield Guess("the last two steps, spelled as recorded", self.steps(2, lift=False), op)
+
+    def _wrong_gradients(self, culprit: Event) -> Iterator[ProgramGuess]:
+        """--compare names the forward call and the layout of its gradient. Other calls may have cached a plan."""
+        op, strides = family_of(culprit.call), tuple(self._recording.details["gradient"]["strides"])
+        forward = self._link([culprit])
+        source = forward.calls[-1].results[0]
+        gradient = replace(source.tensor, strides=strides, offset=0, requires_grad=False, leaf=True, like=source.name)
+        alone = forward.with_inputs({"gradient": gradient})
+        alone = alone.with_calls((*forward.calls, backward_call(source, "gradient")))
+        yield from replay.on_other_values(Guess("the op alone", alone, op, stateful=True), self._recording)
+        last = max(self._events, key=lambda event: event.serial)
+        if earlier := self._earlier(op, last.serial + 1, in_backward=True):
+            program = replay.filled(_in_sequence([*earlier, alone]), Values("normal"))
+            yield Guess("with the earlier calls of its kind", program, op, stateful=True)
+
+    def _wrong_values(self, culprit: Event) -> Iterator[ProgramGuess]:
+        if self._recording.details.get("gradient"):
+            yield from self._wrong_gradients(culprit)
+            return
+        for program in self._alone(culprit):
+            yield from reversed(list(replay.on_other_values(_guess("the op alone", program), self._recording)))
+        for program in self._history(culprit):
+            yield Guess("with the earlier calls of its kind", replay.filled(program, Values("normal")), None, True)
+
+    def guesses(self, was_raised: bool) -> Iterator[ProgramGuess]:
+        if "check" not in self._recording.details:
+            yield from self._errors(was_raised)
+        elif self._culprit is not None:
+            check = replay.recorded_check(self._recording)
+            for guess in self._wrong_values(self._culprit):
+                # Only a leaf keeps the gradient that the check reads.
+                is_in_place = guess.program.calls[0].name.endswith("_") or guess.program.calls[0].get("inplace")
+                leaves = guess.program.map_inputs(lambda tensor: replace(tensor, leaf=True))
+                yield replace(guess, program=replace(guess.program if is_in_place else leaves, check=check))
+
+    def _compiled(self) -> Iterator[ProgramGuess]:
+        """The graph that torch.compile last took, under the same back end."""
+        for event in [event for event in self._events if event.graph in self._recording.graphs][:-3:-1]:
+            program = replace(lift_graph(self._recording.graphs[event.graph or ""]), env=self._recording.env)
+            yield Guess("the compiled graph", program)
+            results = (r for call in reversed(program.calls) for r in call.results if r.tensor.requires_grad)
+            if source := next(results, None):
+                yield Guess("the compiled graph", program.with_calls((*program.calls, backward_call(source))))
+
+    def _errors(self, was_raised: bool) -> Iterator[ProgramGuess]:
+        recording, culprit = self._recording, self._culprit
+        if culprit is not None and culprit.graph is not None:
+            yield from self._compiled()
+            return
+        known = culprit if culprit is not None and not _is_backward_call(culprit) else None
+        # A replay holds the public forward call, which shares a family with an inner op only if that is a heavy one.
+        is_named = known is not None and (is_heavy(known.call) or not (known.parent or known.node >= 0))
+        op = family_of(known.call) if known and is_named else None
+        alone = [_guess("the failing op alone", program) for program in self._alone(known)] if known else []
+        yield from alone
+        # Before any wider guess, which would fill the device with the job's own tensors and fail on this card alone.
+        pressed = [found for guess in alone[:1] for found in replay.under_memory_pressure(guess, recording)]
+        yield from pressed if replay.was_short_of_memory(recording) else ()
+        if self._is_sticky:
+            op = None
+            yield from self._guessed_indices() if "assert" in headline(recording.failure.message) else ()
+            yield from self._late_error()
+        for guess in alone:
+            yield from replay.on_other_values(guess, recording)
+        if alone and was_raised and not recording.values:  # wild values would crash many a sound kernel
+            yield from replay.on_guessed_values(alone[0])
+        wider = list(self._wider(op))
+        yield from wider[:2]
+        for program in self._history(known) if known else ():
+            yield Guess("with the earlier calls of its kind", replay.filled(program, Values("normal")), op, True)
+        yield from wider[2:]
+        yield from self._compiled()
+        for guess in wider[:3]:
+            yield from replay.on_other_values(guess, recording)
+        yield from pressed
+
+
+def _guess(description: str, alone: Program) -> ProgramGuess:
+    """Named for the call as it is written: the gradient of `sqrt` fails in `div`, but the script holds `sqrt`."""
+    return Guess(description, alone, family_of(alone.calls[0]))
+
+
+def _with_result(event: Event) -> Event:
+    """A call that failed returned nothing. A stand-in lets a region return its result, and a check read it."""
+    if event.call.results or not event.operands or event.call.name == "__setitem__":
+        return event
+    tensor = event.operands[0].tensor
+    moves = event.call.name == "cuda" or any(arg.value == "cuda" for arg in event.call.args)
+    result = CallResult(f"{event.serial}:0", replace(tensor, device="cuda") if moves else tensor)
+    return replace(event, call=replace(event.call, results=(result,)))
+
+
+def _as_forward(backward: Event) -> Event:
+    """A gradient op holds the arguments of its forward call, and its first operand has the shape of the result."""
+    operands = tuple(replace(o, tensor=replace(o.tensor, requires_grad=o.tensor.is_float)) for o in backward.operands)
+    return public(_with_result(replace(backward, operands=operands, call=replace(backward.call, results=()))))
+
+
+def _in_sequence(parts: list[Program]) -> Program:
+    """Two parts may come from one event, so each gets names of its own."""
+    parts = [replay.renamed(part, f"part{number}/") for number, part in enumerate(parts)]
+    inputs = {name: tensor for part in parts for name, tensor in part.inputs.items()}
+    return replace(parts[-1], inputs=inputs, calls=tuple(call for part in parts for call in part.calls))

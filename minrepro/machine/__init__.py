@@ -1,0 +1,1 @@
+"""The GPUs and the interpreter, and whether a failure is their fault."""

@@ -1,0 +1,182 @@
+"""What may be wrong with a GPU stack, each with its evidence, and the fixes that are worth a try."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from minrepro.machine.gpus import Gpu, memory_holders, visible
+from minrepro.machine.interpreter import Interpreter, version_of
+from minrepro.model.report import Note
+
+_CUDA_FILE = re.compile(r"lib(cudnn\w*|cublas\w*|cudart)\.so")
+_OLDEST_DRIVER = {11: "450", 12: "525", 13: "580"}  # by CUDA major version, from NVIDIA's compatibility table
+_OLDEST_CAPABILITY = {12: "5.0", 13: "7.5"}
+_CUDNN_9_PARTS = ("graph", "ops", "cnn", "adv", "heuristic", "engines_precompiled", "engines_runtime_compiled")
+_CROWDED = 0.5
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change to the environment that may mend a machine."""
+
+    changes: dict[str, str | None]  # to the environment; None removes a variable
+
+    @property
+    def line(self) -> str:
+        commands = (f"unset {n}" if v is None else f"export {n}={shlex.quote(v)}" for n, v in self.changes.items())
+        return "; ".join(commands)
+
+
+def _entries(variable: str) -> list[str]:
+    return [
+        entry for entry in re.split(r"[: ]" if variable == "LD_PRELOAD" else ":", os.environ.get(variable, "")) if entry
+    ]
+
+
+def _is_older(found: str, oldest: str | None) -> bool:
+    version = version_of(found)
+    return version is not None and oldest is not None and version < Version(oldest)
+
+
+def crowding(gpu: Gpu) -> Iterator[Note]:
+    if gpu.used_mib > _CROWDED * gpu.total_mib:
+        holders = ", ".join(memory_holders(gpu)[:4])
+        text = f"Other processes hold {gpu.used_mib:,} of the {gpu.total_mib:,} MiB of GPU {gpu.index}"
+        yield Note(f"{text}{f' ({holders})' if holders else ''}.", "memory")
+
+
+def hardware_faults(gpu: Gpu) -> Iterator[Note]:
+    for fault in gpu.faults:
+        yield Note(f"GPU {gpu.index} ({gpu.name}, {gpu.bus}) reports {fault}.", "hardware")
+
+
+class Machine:
+    """Compares what is installed, what a process loaded and what the GPUs report."""
+
+    def __init__(
+        self, interpreter: Interpreter, gpus: list[Gpu], frameworks: Sequence[str], loaded: Sequence[str]
+    ) -> None:
+        self._interpreter = interpreter
+        self._all_gpus = gpus
+        self.gpus = visible(gpus)
+        self._frameworks = frameworks
+        self._loaded = loaded
+        self._wheels = interpreter.wheel_libraries()
+
+    def _shadows(self) -> Iterator[tuple[str, str, Path]]:
+        """(variable, entry, file) for each file that the loader finds before the wheel's own."""
+        for variable in ("LD_PRELOAD", "LD_LIBRARY_PATH"):
+            for entry in _entries(variable):
+                for path in [Path(entry)] if variable == "LD_PRELOAD" else sorted(Path(entry).glob("libcu*.so*")):
+                    ours = self._wheels.get(path.name)
+                    is_used = (
+                        str(path.resolve()) in self._loaded
+                        or (ours and "cudnn" in path.name)
+                        or variable == "LD_PRELOAD"
+                    )
+                    if _CUDA_FILE.match(path.name) and is_used and ours and ours.resolve() != path.resolve():
+                        yield variable, entry, path
+
+    def _libraries(self) -> Iterator[Note]:
+        for variable, _, path in self._shadows():
+            seen = " The process loaded it." if str(path.resolve()) in self._loaded else ""
+            size = f"{path.stat().st_size:,} bytes" if path.exists() else "missing"
+            text = f"{path} ({size}) on {variable} shadows the wheel's {self._wheels[path.name]}.{seen}"
+            yield Note(text, "library")
+        cudnn = [Path(path) for path in self._loaded if "libcudnn" in Path(path).name]
+        if len(folders := sorted({str(path.parent) for path in cudnn})) > 1:
+            yield Note(f"cuDNN's parts were loaded from different folders: {', '.join(folders)}.", "library")
+        if main := self._wheels.get("libcudnn.so.9"):
+            missing = [
+                f"libcudnn_{part}.so.9" for part in _CUDNN_9_PARTS if f"libcudnn_{part}.so.9" not in self._wheels
+            ]
+            if missing:
+                yield Note(f"{main.parent} lacks {', '.join(missing)}.", "library")
+        wheels = self._interpreter.matching(r"nvidia-cudnn-cu\d+")
+        if len(wheels) > 1:
+            listed = " and ".join(f"{name} {version}" for name, version in wheels.items())
+            yield Note(f"{listed} are both installed, and write the same files.", "library")
+        yield from self._cudnn_version(wheels)
+
+    def _cudnn_version(self, wheels: dict[str, str]) -> Iterator[Note]:
+        root = self._interpreter.folders.get("torch") if "torch" in self._frameworks else None
+        for metadata in root.glob("torch-*.dist-info/METADATA") if root else ():
+            for name, built in re.findall(
+                r"Requires-Dist: (nvidia-cudnn-cu\d+) ?\(?==([\d.]+)", metadata.read_text(errors="replace")
+            ):
+                if version_of(wheels.get(name, built)) != version_of(built):
+                    yield Note(f"torch was built for {name} {built}, but {wheels[name]} is installed.", "library")
+
+    def _cuda_major(self, framework: str) -> int | None:
+        """None for a build without CUDA. 0 where the metadata does not say which."""
+        if framework == "torch":
+            cuda = self._interpreter.torch_build().get("cuda")
+            return int(cuda.partition(".")[0]) if cuda else None
+        if framework == "jax":
+            plugins = self._interpreter.matching(r"jax-cuda\d+-plugin")
+            is_bundled = "cuda" in self._interpreter.packages.get("jaxlib", "")
+            return max((int(name[8:10]) for name in plugins), default=0 if is_bundled else None)
+        return None if "tensorflow-cpu" in self._interpreter.packages else 0
+
+    def _device(self) -> Iterator[Note]:
+        if not self._all_gpus:
+            yield Note("No NVIDIA GPU or driver is present on this machine.", "device")
+        elif not self.gpus:
+            hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
+            yield Note(f"CUDA_VISIBLE_DEVICES={hidden!r} hides all {len(self._all_gpus)} GPUs.", "device")
+        for framework in self._frameworks:
+            major = self._cuda_major(framework)
+            if major is None:
+                lack = "has no CUDA plugin installed" if framework == "jax" else "is a CPU-only build"
+                yield Note(f"{framework} {self._interpreter.frameworks.get(framework, '')} {lack}.", "build")
+            if major and self.gpus:
+                gpu, needed = self.gpus[0], _OLDEST_DRIVER.get(major)
+                if _is_older(gpu.driver, needed):
+                    text = f"Driver {gpu.driver} is too old: {framework} uses CUDA {major}, which needs {needed}."
+                    yield Note(text, "driver")
+                if _is_older(gpu.capability, _OLDEST_CAPABILITY.get(major)):
+                    text = f"CUDA {major} builds have no code for {gpu.name} (capability {gpu.capability})."
+                    yield Note(text, "build")
+        if "jax" in self._frameworks and (platforms := os.environ.get("JAX_PLATFORMS")):
+            yield Note(f"JAX_PLATFORMS={platforms} forbids JAX to fall back to another platform.", "setting")
+
+    def findings(self) -> list[Note]:
+        notes = [*self._libraries(), *self._device()]
+        for gpu in self.gpus:
+            notes += [*crowding(gpu), *hardware_faults(gpu)]
+        takers = [name for name in self._frameworks[:-1] if name != "torch"]
+        if takers and self.gpus:
+            text = f"{takers[0]} is used before {self._frameworks[-1]}, and by default takes most of the GPU's memory."
+            notes.append(Note(text, "memory"))
+        return notes
+
+    def loaded_libraries(self) -> list[Note]:
+        main = [path for path in self._loaded if re.search(r"/lib(cudnn|cublas|cudart|cuda)\.so", path)]
+        return [Note(f"Loaded: {', '.join(main)}", "context")] if main else []
+
+    def fixes(self) -> list[Fix]:
+        fixes = []
+        for variable, entry in dict.fromkeys((variable, entry) for variable, entry, _ in self._shadows()):
+            fixes.append(Fix({variable: ":".join(other for other in _entries(variable) if other != entry) or None}))
+        if (cudnn := self._wheels.get("libcudnn.so.9")) and not fixes and self.gpus:
+            fixes.append(Fix({"LD_LIBRARY_PATH": ":".join([str(cudnn.parent), *_entries("LD_LIBRARY_PATH")])}))
+        if self._all_gpus and not self.gpus:
+            fixes.append(Fix({"CUDA_VISIBLE_DEVICES": None}))
+        if "jax" in self._frameworks:
+            if os.environ.get("JAX_PLATFORMS"):
+                fixes.append(Fix({"JAX_PLATFORMS": None}))
+            if self.gpus:
+                fixes += [
+                    Fix({"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}),
+                    Fix({"XLA_PYTHON_CLIENT_MEM_FRACTION": ".4"}),
+                ]
+        if "tensorflow" in self._frameworks and self.gpus:
+            fixes.append(Fix({"TF_FORCE_GPU_ALLOW_GROWTH": "true"}))
+        return fixes

@@ -1,0 +1,70 @@
+"""What is installed in an interpreter, from package metadata alone."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from minrepro.frameworks import framework_named
+from minrepro.model.errors import UsageError
+from minrepro.probe.layout import BOOT_FOLDER, FRAMEWORKS
+
+
+def version_of(text: object) -> Version | None:
+    """Return a version without its local part, such as `+cu130`, or None if the text is no version."""
+    try:
+        return Version(Version(str(text)).public)
+    except InvalidVersion:
+        return None
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """A Python and the packages that it has."""
+
+    path: str
+    version: str
+    packages: dict[str, str]
+    folders: dict[str, Path]  # where each package is installed
+
+    @staticmethod
+    def inspect(python: str) -> Interpreter:
+        try:
+            command = [python, str(Path(BOOT_FOLDER, "_minrepro_packages.py"))]
+            found = json.loads(
+                subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.splitlines()[-1]
+            )
+        except (OSError, subprocess.SubprocessError, ValueError, IndexError) as error:
+            raise UsageError(f"{python} does not run as Python 3.6 or later.") from error
+        versions = {name: version for name, (version, _) in found["packages"].items()}
+        return Interpreter(python, found["python"], versions, {n: Path(f) for n, (_, f) in found["packages"].items()})
+
+    def matching(self, pattern: str) -> dict[str, str]:
+        return {name: version for name, version in self.packages.items() if re.fullmatch(pattern, name)}
+
+    @property
+    def frameworks(self) -> dict[str, str]:
+        found = {name: list(self.matching(framework_named(name).distributions).values()) for name in FRAMEWORKS}
+        return {name: versions[0] for name, versions in found.items() if versions}
+
+    def cudnn_version(self) -> str | None:
+        """Return the release of the newest cuDNN wheel, without its build number."""
+        versions = filter(None, map(version_of, self.matching(r"nvidia-cudnn(-cu\d+)?").values()))
+        newest = max(versions, default=None)
+        return ".".join(map(str, newest.release[:3])) if newest else None
+
+    def wheel_libraries(self) -> dict[str, Path]:
+        """The CUDA libraries that NVIDIA's wheels brought, by file name."""
+        roots = {self.folders[name] for name in self.matching(r"nvidia-.*")}
+        return {path.name: path for root in roots for path in root.glob("nvidia/*/lib/lib*.so*")}
+
+    def torch_build(self) -> dict[str, str]:
+        """`cuda` and the like, from torch/version.py."""
+        path = self.folders.get("torch", Path()) / "torch" / "version.py"
+        text = path.read_text(errors="replace") if path.is_file() else ""
+        return dict(re.findall(r"^(\w+)(?::.*?)? = '([^']*)'", text, re.MULTILINE))

@@ -1,0 +1,26 @@
+"""A Program's sizes as numbers that can be changed one at a time.
+
+Raw axes are coupled: a convolution's channels must divide by its groups, and its kernel must fit its input. An op
+rule restates them as independent parameters, so that the reducer can bisect each without knowing the op.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from minrepro.model.program import Program
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class SizeParameters:
+    """Named sizes, and the way to build the Program anew from other values of them."""
+
+    sizes: Sizes
+    build: Callable[[Sizes], Program | None]  # None where the sizes make no sense
+    floors: Sizes = field(default_factory=dict)  # 1 unless given
+
+    def floor(self, name: str) -> int:
+        return min(self.floors.get(name, 1), self.sizes[name])

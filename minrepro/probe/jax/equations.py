@@ -1,0 +1,66 @@
+"""A compiled step shows only its outputs, so --nan and --compare run it again, one equation at a time."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+from jax._src import core
+
+from .graphs import Encoder, describe_array, open_jaxpr
+
+_CONTROL_FLOW = ("scan", "while", "cond")
+
+
+class Culprit(NamedTuple):
+    """The equation that gave a wrong value, with its operands."""
+
+    equation: Any
+    operands: list[Any]
+    message: str
+    check: dict[str, Any]
+
+    def graph(self) -> dict[str, Any]:
+        """Scalars stay tensors, so that each operand has a value of its own."""
+        encoder, equation = Encoder(), self.equation
+        operands = [{"array": describe_array(v.aval), "id": i} for i, v in enumerate(equation.invars)]
+        results = [{"array": describe_array(v.aval), "id": len(operands) + i} for i, v in enumerate(equation.outvars)]
+        encoded = encoder.located(equation, operands, results)
+        return {"jaxprs": [{"in": [], "equations": [encoded], "out": []}], "signatures": encoder.signatures}
+
+
+# (equation, operands, their marks, results) -> the mark that the results carry on
+Visit = Callable[[Any, Sequence[Any], Sequence[Any], Sequence[Any]], Any]
+
+
+def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
+    params = equation.primitive.get_bind_params(equation.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    result = equation.primitive.bind(*functions, *operands, **params)
+    return list(result) if equation.primitive.multiple_results else [result]
+
+
+def walk(closed: Any, arguments: Sequence[tuple[Any, Any]], visit: Visit) -> list[tuple[Any, Any]]:
+    """Evaluate a jaxpr on (value, mark) pairs, through nested calls but not into loops."""
+    jaxpr = open_jaxpr(closed)
+    scope = dict(zip(jaxpr.constvars, ((value, None) for value in getattr(closed, "consts", ()))))
+    scope.update(zip(jaxpr.invars, arguments[len(arguments) - len(jaxpr.invars) :]))
+
+    def read(variable: Any) -> tuple[Any, Any]:
+        return (variable.val, None) if isinstance(variable, core.Literal) else scope[variable]
+
+    for equation in jaxpr.eqns:
+        pairs, name = [read(variable) for variable in equation.invars], equation.primitive.name
+        bodies = [equation.params.get(key) for key in ("jaxpr", "call_jaxpr", "fun_jaxpr")]
+        body = next((body for body in bodies if open_jaxpr(body) is not None), None)
+        if body is not None and name not in _CONTROL_FLOW and not name.startswith("reduce"):
+            outputs = walk(body, pairs, visit)
+        elif "callback" in name or name == "debug_print":  # the run has had its effects once already
+            outputs = [(np.zeros(variable.aval.shape, variable.aval.dtype), None) for variable in equation.outvars]
+        else:
+            operands = [value for value, _ in pairs]
+            results = bind(equation, operands)
+            mark = visit(equation, operands, [mark for _, mark in pairs], results)
+            outputs = [(result, mark) for result in results]
+        scope.update(zip(equation.outvars, outputs))
+    return [read(variable) for variable in jaxpr.outvars]

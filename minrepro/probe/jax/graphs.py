@@ -1,0 +1,131 @@
+"""Jaxprs as JSON. They do not pickle, and the controller has no JAX to read them with."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import inspect
+from typing import Any, Sequence
+
+import jax
+import numpy as np
+from jax._src import core
+
+from ..locations import format_line, is_users
+from ..protocol import TensorDescription
+
+_MAX_SEQUENCE = 256
+
+
+def describe_array(value: Any) -> TensorDescription | None:
+    """None for what no script could make: tokens, references, random keys, symbolic shapes."""
+    shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
+    if shape is None or not isinstance(dtype, np.dtype) or dtype == jax.dtypes.float0:
+        return None
+    return {"shape": list(shape), "dtype": dtype.name} if all(type(size) is int for size in shape) else None
+
+
+def open_jaxpr(value: Any) -> Any:
+    """The Jaxpr in a Jaxpr or ClosedJaxpr, and None for anything else."""
+    if isinstance(value, core.Jaxpr):
+        return value
+    return value.jaxpr if type(value).__name__ == "ClosedJaxpr" else None
+
+
+def _location(equation: Any) -> str | None:
+    traceback = equation.source_info.traceback
+    for code, instruction in zip(*traceback.raw_frames()) if hasattr(traceback, "raw_frames") else ():
+        if is_users(code.co_filename):
+            return format_line((code.co_filename, traceback.code_addr2line(code, instruction)))
+    return None
+
+
+def _is_dtype(value: Any) -> bool:
+    is_scalar_type = isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
+    return isinstance(value, np.dtype) or is_scalar_type
+
+
+class Encoder:
+    """Turns jaxprs into JSON, and collects the signatures of the functions behind their primitives."""
+
+    def __init__(self) -> None:
+        self.signatures: dict[str, Any] = {}
+
+    def value(self, value: Any) -> Any:
+        if open_jaxpr(value) is not None:
+            return {"jaxpr": self.jaxpr(open_jaxpr(value))}
+        if isinstance(value, enum.Enum):
+            kind = type(value).__name__
+            needs_class = kind != "Precision" and vars(jax.lax).get(kind) is type(value)
+            return {"member": f"{kind}.{value.name}"} if needs_class else value.name
+        if value is None or isinstance(value, (bool, int, float, str)):
+            return value
+        if isinstance(value, (np.number, np.bool_)) and not np.iscomplexobj(value):
+            return value.item()
+        if _is_dtype(value):
+            return {"dtype": np.dtype(value).name}
+        if isinstance(value, (tuple, list, range)) and len(value) <= _MAX_SEQUENCE:
+            return [self.value(item) for item in value]
+        return {"opaque": type(value).__name__}
+
+    def equation(
+        self, primitive: Any, operands: list[Any], params: dict[str, Any], results: list[Any]
+    ) -> dict[str, Any]:
+        self.signatures[primitive.name] = _public_signature(primitive.name)
+        return {
+            "primitive": primitive.name,
+            "in": operands,
+            "out": results,
+            "many": primitive.multiple_results,
+            "params": {name: self.value(value) for name, value in params.items()},
+        }
+
+    def located(self, equation: Any, operands: list[Any], results: list[Any]) -> dict[str, Any]:
+        return {
+            **self.equation(equation.primitive, operands, equation.params, results),
+            "location": _location(equation),
+        }
+
+    def jaxpr(self, jaxpr: Any) -> dict[str, Any]:
+        numbers: dict[int, int] = {}
+
+        def atom(variable: Any) -> dict[str, Any]:
+            array = describe_array(variable.aval)
+            if isinstance(variable, core.Literal) and array and not array["shape"] and "complex" not in array["dtype"]:
+                return {"array": array, "literal": np.asarray(variable.val).astype(array["dtype"]).item()}
+            return {"array": array, "id": numbers.setdefault(id(variable), len(numbers))}
+
+        inputs = [atom(variable) for variable in jaxpr.invars]
+        equations = [self.located(e, [atom(v) for v in e.invars], [atom(v) for v in e.outvars]) for e in jaxpr.eqns]
+        return {"in": inputs, "equations": equations, "out": [atom(variable) for variable in jaxpr.outvars]}
+
+    def bind(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> dict[str, Any]:
+        """A call that failed before it became an equation, as a jaxpr of its own."""
+        operands = [self.operand(value, number) for number, value in enumerate(args)]
+        return {"in": [], "equations": [self.equation(primitive, operands, params, [])], "out": []}
+
+    @staticmethod
+    def operand(value: Any, number: int) -> dict[str, Any]:
+        if isinstance(value, (bool, int, float)):
+            dtype = "bool" if isinstance(value, bool) else "int32" if isinstance(value, int) else "float32"
+            return {"array": {"shape": [], "dtype": dtype}, "literal": value}
+        array = describe_array(value)
+        if array is not None and not jax.config.jax_enable_x64 and "complex" not in array["dtype"]:
+            array["dtype"] = array["dtype"].replace("64", "32")
+        return {"array": array, "id": number}
+
+
+@functools.lru_cache(maxsize=None)
+def _public_signature(name: str) -> dict[str, Any] | None:
+    """Most primitives have a function of their name in `lax`, which takes their parameters by name."""
+    for module in (jax.lax, jax.lax.linalg):
+        function = vars(module).get(name.replace("-", "_"))
+        with contextlib.suppress(TypeError, ValueError):
+            parameters = inspect.signature(function).parameters.values()
+            return {
+                "target": f"{module.__name__}.{name.replace('-', '_')}",
+                "names": [parameter.name for parameter in parameters],
+                "defaults": {p.name: Encoder().value(p.default) for p in parameters if p.default is not p.empty},
+            }
+    return None

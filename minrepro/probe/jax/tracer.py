@@ -1,0 +1,203 @@
+"""Records each computation that JAX lowers, compiles and first runs.
+
+Later calls take JAX's C++ fast path and cost nothing. Only the modes that look at each run turn that path off.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import itertools
+import json
+import os
+import sys
+from typing import Any, Callable, Sequence
+
+import jax
+import numpy as np
+
+from ..journal import ERROR_TAG, KEPT_FILES, Journal, Template
+from ..layout import cuda_libraries
+from ..locations import format_line, frames_of, user_line
+from . import settings
+from .compare import CpuComparison
+from .equations import Culprit
+from .graphs import Encoder, describe_array
+from .nonfinite import find_non_finite
+from .tracebacks import read_traceback
+
+_MAX_EXECUTABLES = 4096
+
+
+class Graph:
+    """One computation, encoded once and written again whenever the journal has made room."""
+
+    def __init__(self, key: str, content: dict[str, Any], jaxpr: Any) -> None:
+        self.key = key
+        self.text = json.dumps(content).encode()
+        self.jaxpr = jaxpr  # kept only by the modes that evaluate it
+        self.kept_at = -KEPT_FILES["graph"]
+        self.templates: dict[str, Template] = {}
+
+
+class Tracer:
+    """Holds the replacements for JAX's private functions."""
+
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
+        self._inspect: Callable[[Any, Sequence[Any], Sequence[Any]], Culprit | None] | None = None
+        if journal.options.get("nan") or journal.options.get("compare"):
+            self._inspect = find_non_finite if journal.options.get("nan") else CpuComparison()
+        self._keys = itertools.count(1)
+        self._kept = 0
+        self._executables: dict[int, Graph] = {}
+        self._device: str | None = None
+        journal.environment.update(jax=jax.__version__, jaxlib=importlib.import_module("jaxlib.version").__version__)
+
+    def device(self) -> str:
+        if self._device is None:
+            first = jax.local_devices()[0]
+            self._device = "cpu" if first.platform == "cpu" else "cuda"
+            if self._device == "cuda":
+                self.journal.environment["gpu"] = first.device_kind
+                with contextlib.suppress(AttributeError, RuntimeError):
+                    versions = importlib.import_module("jax._src.lib").cuda_versions
+                    # Asking a library that is not loaded yet would load it, and a broken one ends the process.
+                    is_loaded = any("libcudnn_" in path for path in cuda_libraries())
+                    number = versions.cudnn_get_version() if is_loaded else versions.cudnn_build_version()
+                    major, rest = divmod(number, 10000 if number >= 10000 else 1000)
+                    self.journal.environment["cudnn"] = f"{major}.{rest // 100}.{rest % 100}"
+            self.journal.describe_process()
+        return self._device
+
+    def graph(self, content: dict[str, Any], jaxpr: Any = None) -> Graph:
+        device = "cpu"
+        with contextlib.suppress(Exception):  # a back end that cannot start is the script's own failure
+            device = self.device()
+        return Graph(f"jax{next(self._keys)}", {**content, "device": device}, jaxpr if self._inspect else None)
+
+    def begin(self, graph: Graph, phase: str, frame: Any = None) -> tuple[int, Template]:
+        if self._kept - graph.kept_at > KEPT_FILES["graph"] // 2:  # newer graphs are about to push it out
+            self._kept = graph.kept_at = self._kept + 1
+            self.journal.keep("graph", graph.key, graph.text)
+        if phase not in graph.templates:
+            graph.templates[phase] = Template(
+                {
+                    "framework": "jax",
+                    "target": "jax.jit",
+                    "args": [],
+                    "graph": graph.key,
+                    "phase": phase,
+                    "location": format_line(user_line(frame or sys._getframe())),
+                    "settings": settings.changed(),
+                }
+            )
+        return self.journal.begin(graph.templates[phase]), graph.templates[phase]
+
+    def watch(self, graph: Graph | None, phase: str, work: Callable[[], Any]) -> Any:
+        begun = None
+        with self.journal.guarded():
+            begun = self.begin(graph, phase) if graph else None
+        try:
+            result = work()
+        except Exception as error:
+            with self.journal.guarded():
+                if begun:
+                    self.journal.raised(begun[0], error)
+            raise
+        with self.journal.guarded():
+            if begun:
+                self.journal.end(*begun)
+        return result
+
+    def lower(self, original: Any, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+        graph = None
+        with self.journal.guarded():
+            encoder = Encoder()
+            graph = self.graph({"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}, jaxpr)
+        computation = self.watch(graph, "lower", lambda: original(jaxpr, *args, **kwargs))
+        with self.journal.guarded():
+            computation._minrepro_graph = graph
+        return computation
+
+    def compile(self, original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
+        is_cached = getattr(computation, "_executable", None) is not None
+        graph = None if is_cached else getattr(computation, "_minrepro_graph", None)
+        executable = self.watch(graph, "compile", lambda: original(computation, *args, **kwargs))
+        with self.journal.guarded():
+            if graph is not None:
+                self._executables[id(executable.xla_executable)] = graph
+            if len(self._executables) > _MAX_EXECUTABLES:
+                del self._executables[next(iter(self._executables))]
+        return executable
+
+    def execute(self, original: Any, executor: Any, *args: Any) -> Any:
+        graph = self._executables.get(id(getattr(executor, "xla_executable", None)))
+        copies = None
+        if self._inspect is not None and graph is not None and graph.jaxpr is not None:
+            with self.journal.guarded():  # a donated buffer is gone after the call
+                copies = [arg if describe_array(arg) is None else np.array(arg) for arg in args]
+        wait = jax.block_until_ready if self.journal.options.get("sync") else lambda results: results
+        results = self.watch(graph, "run", lambda: wait(original(executor, *args)))
+        if copies is not None and graph is not None:
+            with self.journal.guarded():
+                self._look_inside(graph, copies, results)
+        return results
+
+    def _look_inside(self, graph: Graph, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        inspect, self._inspect = self._inspect, None  # it runs computations of its own
+        try:
+            finding = inspect(graph.jaxpr, arguments, results) if inspect else None
+        finally:
+            self._inspect = inspect
+        if finding is None:
+            return
+        serial, _ = self.begin(self.graph(finding.graph()), "run")
+        for index, operand in enumerate(map(np.asarray, finding.operands)):
+            plain = operand.astype(np.float32) if operand.dtype.kind not in "biuc" and operand.itemsize < 4 else operand
+            self.journal.keep_values(f"{serial}.{index}", plain.dtype.name, plain.shape, plain.tobytes())
+        kind = "mismatch" if finding.check["kind"] == "cpu" else "nan"
+        self.journal.stop_run(kind, serial, finding.message, check=finding.check)
+
+    def note_error(self, error: BaseException, traceback: Any = None) -> None:
+        """Record an error that no hook saw: one raised while tracing, differentiating or checking shapes."""
+        traceback = traceback or error.__traceback__
+        is_copy = "StackTrace" in type(error).__name__  # a cause that JAX made up, with frames that never ran
+        content = None if is_copy or hasattr(error, ERROR_TAG) else read_traceback(traceback)
+        if content is not None and (content["jaxprs"] or content["call"]):
+            serial, _ = self.begin(self.graph(content), "trace", frames_of(traceback)[-1][0])
+            self.journal.raised(serial, error)
+
+    def filter_traceback(self, original: Any, traceback: Any) -> Any:
+        """JAX is about to remove its own frames, which are the ones that we need."""
+        with self.journal.guarded():
+            error = sys.exc_info()[1]
+            if error is not None and error.__traceback__ is traceback:
+                self.note_error(error, traceback)
+        return original(traceback)
+
+
+def _hook(journal: Journal, module: str, path: str, replacement: Callable[..., Any]) -> None:
+    *parents, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, parents, importlib.import_module(f"jax._src.{module}"))
+        original = getattr(owner, name)
+    except (ImportError, AttributeError):
+        journal.log_fault(f"jax {jax.__version__} has no {module}.{path}, so some failures will not be recorded.")
+        return
+    setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
+
+
+def install(journal: Journal) -> None:
+    tracer = Tracer(journal)
+    for module in ("source_info_util", "traceback_util"):  # or JAX would take our frames for the user's
+        with journal.guarded():
+            importlib.import_module(f"jax._src.{module}").register_exclusion(os.path.dirname(__file__))
+    _hook(journal, "interpreters.pxla", "lower_sharding_computation", tracer.lower)
+    _hook(journal, "interpreters.pxla", "MeshComputation.compile", tracer.compile)
+    _hook(journal, "interpreters.pxla", "ExecuteReplicated.__call__", tracer.execute)
+    _hook(journal, "traceback_util", "filter_traceback", tracer.filter_traceback)
+    if any(journal.options.get(mode) for mode in ("sync", "match", "nan", "compare")):
+        _hook(journal, "pjit", "_get_fastpath_data", lambda *_, **__: None)
+    journal.on_error.append(tracer.note_error)

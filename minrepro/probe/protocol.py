@@ -1,0 +1,187 @@
+"""Every message between the probe and the controller.
+
+mypy checks the probe's side against these types, and `model.wire.received` checks what arrives. They are evaluated
+only in the controller, so they may use syntax that the probe's oldest Python cannot run.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+
+class ProbeOptions(TypedDict, total=False):
+    """What the probe is to watch for, and how closely."""
+
+    match: str
+    nan: bool
+    compare: str
+    sync: bool
+    light: bool  # record no public calls
+    values: bool  # save the operands of a call that fails
+    save_before: list[str | None]  # the target and location of a call whose operands are saved before it runs
+
+
+class ProcessDescription(TypedDict):
+    """What a traced process knows about itself. It is rewritten as more becomes known."""
+
+    pid: int
+    python: str
+    rank: int | None
+    frameworks: list[str]  # in the order of their import
+    libraries: list[str]
+    env: dict[str, str]  # the variables that choose kernels, as they were at the first import
+    late_env: dict[str, str]  # the same, as they are now
+    device_env: dict[str, str]  # the variables that choose a device, as they are now
+    environment: dict[str, Any]  # versions and hardware
+
+
+class _Array(TypedDict):
+    shape: list[int]
+    dtype: str
+
+
+class TensorDescription(_Array, total=False):
+    """A tensor without its values. A missing key has the default of `model.tensor.Tensor`."""
+
+    device: str
+    strides: list[int] | None
+    start: int
+    offset: int
+    requires_grad: bool
+    leaf: bool
+    form: str
+    path: list[int]  # for a result, its place in what the call returned
+
+
+class _Argument(TypedDict):
+    name: str | None
+    value: Any
+
+
+class ArgumentDescription(_Argument, total=False):
+    """One argument of a call. It is optional if it has a `default`."""
+
+    keyword: bool
+    default: Any
+    structural: bool  # it configures the op, so a script spells it as a literal
+
+
+class RegionDescription(TypedDict):
+    """A context that a call ran in, such as autocast."""
+
+    kind: str
+    options: dict[str, Any]
+
+
+class Invocation(TypedDict):
+    """A function and its arguments."""
+
+    target: str
+    args: list[ArgumentDescription]
+
+
+class CallDescription(Invocation, total=False):
+    """A call, as a graph or the journal holds it."""
+
+    regions: list[RegionDescription]
+    location: str | None
+    replayable: bool
+
+
+class _Template(CallDescription):
+    framework: str
+    phase: str
+
+
+class CallTemplate(_Template, total=False):
+    """The part of a journal line that repeats from step to step."""
+
+    operands: list[TensorDescription]
+    settings: dict[str, Any]
+    graph: str
+
+
+class RaisedRecord(TypedDict):
+    """The error of a call, written by the innermost call that it passes through."""
+
+    type: str
+    message: str
+    time: float
+    details: dict[str, Any]
+
+
+class ValuesHeader(_Array):
+    """The first line of a file of raw values."""
+
+
+class ErrorLink(TypedDict):
+    """One exception of a chain."""
+
+    type: str
+    module: str
+    message: str
+    serial: int | None  # of the call that raised it
+    location: str | None
+    raised_in: str | None  # the installed package of the innermost frame
+
+
+# Why an error is taken for the process's failure, from the weakest evidence to the strongest.
+Evidence = Literal["printed", "exited", "uncaught", "failed a test"]
+
+
+class ErrorEnding(TypedDict):
+    """An error that may have ended the process, outermost first."""
+
+    evidence: Evidence
+    chain: list[ErrorLink]
+    time: float
+
+
+class Finding(TypedDict):
+    """What the user asked to watch for has happened, and the probe has stopped the run."""
+
+    kind: str
+    serial: int
+    message: str
+    details: dict[str, Any]
+    time: float
+
+
+class ServerOptions(TypedDict):
+    """How a fork server starts."""
+
+    control: int  # the descriptor of the socket on which it is asked for workers
+    controller: int | None  # the process to die with, unless a sandbox stands between them
+    framework: str | None  # with one, workers can be used again
+    preload: list[str]
+
+
+class Confinement(TypedDict):
+    """The sandbox that a worker enters before it runs its one script."""
+
+    kind: str
+    writable: list[str]
+
+
+class TrialRequest(TypedDict):
+    """Asks a worker to run the script in a folder."""
+
+    folder: str
+    log: str
+    in_thread: bool
+    confinement: Confinement | None
+
+
+class WorkerMessage(TypedDict):
+    """A worker has started, has finished a trial, or has died."""
+
+    pid: int
+    status: int | None  # None in the first message
+    usable: bool
+
+
+class Observed(TypedDict):
+    """The results of one call of a script that was rendered for observation."""
+
+    call: int
+    results: list[TensorDescription]

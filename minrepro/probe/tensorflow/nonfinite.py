@@ -1,0 +1,65 @@
+"""--nan. A graph shows only its outputs, so in this mode functions run eagerly."""
+
+from __future__ import annotations
+
+import re
+from collections import OrderedDict
+from typing import Any, NamedTuple, Sequence
+
+import tensorflow as tf
+
+from .. import arrays
+from ..journal import ERROR_TAG
+from .recorder import Begun, Recorder, Rerun
+
+_WRITES_A_VARIABLE = re.compile(r"Assign\w*VariableOp|Resource(Sparse)?Apply|ResourceScatter")
+_MAX_TRACKED = 4096
+
+
+class Suspect(NamedTuple):
+    """The op that first made a non-finite value."""
+
+    begun: Begun
+    message: str
+    check: dict[str, Any]
+
+
+class NonFiniteWatch:
+    """The op that makes a non-finite value is only a suspect, until the value is differentiated or stored."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._spoilt: OrderedDict[int, Suspect] = OrderedDict()
+        self._latest: Suspect | None = None
+        recorder.journal.on_fatal_error.append(self._give_up)
+
+    def _suspect_of(self, tensors: Sequence[Any]) -> Suspect | None:
+        return next(filter(None, (self._spoilt.get(getattr(tensor, "_id", -1)) for tensor in tensors)), None)
+
+    def after(self, begun: Begun, op: str, result: Any, rerun: Rerun) -> None:
+        suspect = self._suspect_of(begun.operands)
+        if suspect is not None and _WRITES_A_VARIABLE.match(op):
+            self._stop(suspect)
+        for tensor in tf.nest.flatten(result):
+            made = arrays.level(tensor) if isinstance(tensor, tf.Tensor) and begun.operands else 0
+            if made and suspect is None and op != "ReadVariableOp":
+                given = max(arrays.level(operand) for operand in begun.operands)
+                if made > given:
+                    suspect = self._latest = Suspect(begun, *arrays.non_finite_finding(op, made, given))
+            if made and suspect is not None:
+                self._spoilt[tensor._id] = suspect
+                if len(self._spoilt) > _MAX_TRACKED:
+                    self._spoilt.popitem(last=False)
+
+    def before_gradient(self, targets: Sequence[Any]) -> None:
+        suspect = self._suspect_of(targets)
+        if suspect is not None:
+            self._stop(suspect)
+
+    def _give_up(self, error: BaseException) -> None:
+        if self._latest is not None and not hasattr(error, ERROR_TAG):
+            self._stop(self._latest)
+
+    def _stop(self, suspect: Suspect) -> None:
+        self._recorder.keep_values(suspect.begun)
+        self._recorder.journal.stop_run("nan", suspect.begun.serial, suspect.message, check=suspect.check)

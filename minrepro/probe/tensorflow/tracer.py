@@ -1,0 +1,155 @@
+"""Records a TensorFlow script by wrapping the few private functions that every op passes through.
+
+The public op callbacks will not do: they run after an op, and so miss the one that fails.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+from typing import Any, Callable, Sequence
+
+import tensorflow as tf
+
+from ..journal import Journal
+
+Begin = Callable[..., Any]  # takes the arguments of a hooked function; returns a Begun, or None to leave it unrecorded
+
+
+class _Thread(threading.local):
+    busy = False  # in the tracer's own work, which may run ops too
+    phase = "forward"
+
+
+def _pairs(flat: Sequence[Any] | None) -> dict[str, Any]:
+    return dict(zip(flat[::2], flat[1::2])) if flat else {}
+
+
+class Tracer:
+    """Holds the wrappers of TensorFlow's private functions."""
+
+    def __init__(self, journal: Journal) -> None:
+        # Imported here so that `install` can report a private module that has moved.
+        from . import compare, graphs, nonfinite, recorder, signatures
+
+        self.journal = journal
+        self.recorder = recorder.Recorder(journal)
+        self.thread = _Thread()
+        self.inspector: nonfinite.NonFiniteWatch | compare.CpuComparison | None = None
+        if journal.options.get("nan") or journal.options.get("compare"):
+            kind = nonfinite.NonFiniteWatch if journal.options.get("nan") else compare.CpuComparison
+            self.inspector = kind(self.recorder)
+            tf.config.run_functions_eagerly(True)
+        self._graphs = graphs
+        self._signature_of = signatures.signature_of
+
+    def _quietly(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.thread.busy = True
+        try:
+            return work(*args, **kwargs)
+        except Exception:
+            self.journal.log_fault()
+            return None
+        finally:
+            self.thread.busy = False
+
+    def recording(self, begin: Begin, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def recorded(*args: Any, **kwargs: Any) -> Any:
+            begun = None if self.thread.busy else self._quietly(begin, *args, **kwargs)
+            if begun is None:
+                return function(*args, **kwargs)
+            try:
+                result = function(*args, **kwargs)
+            except Exception as error:
+                self._quietly(self.recorder.raised, begun, error)
+                raise
+            self._quietly(self.recorder.end, begun, result)
+            if self.inspector is not None and begun.signature is not None and not begun.is_tracing:
+
+                def rerun(change: Callable[[Any], Any]) -> Any:
+                    return function(*([change(i) for i in a] if isinstance(a, list) else change(a) for a in args))
+
+                self._quietly(self.inspector.after, begun, begun.signature.op, result, rerun)
+            return result
+
+        return recorded
+
+    def in_backward_phase(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def differentiate(*args: Any, **kwargs: Any) -> Any:
+            if self.inspector is not None:
+                self._quietly(self.inspector.before_gradient, args[1])
+            outer, self.thread.phase = self.thread.phase, "backward"
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.thread.phase = outer
+
+        return differentiate
+
+    def fast_op(self, _context: Any, op: str, _name: Any, *rest: Any) -> Any:
+        signature = self._signature_of(op)
+        if signature is None:
+            return None
+        count = len(signature.inputs)
+        return self.recorder.begin_op(signature, rest[:count], _pairs(rest[count:]), self.thread.phase)
+
+    def slow_op(self, _handle: Any, _device: Any, op: Any, inputs: Any, flat_attributes: Any, *_: Any) -> Any:
+        signature = self._signature_of(op.decode() if isinstance(op, bytes) else op)
+        if signature is None:
+            return None
+        attributes = _pairs(flat_attributes)
+        return self.recorder.begin_op(
+            signature, signature.grouped(inputs, attributes.get), attributes, self.thread.phase
+        )
+
+    def traced_op(self, op_type_name: str, name: Any = None, **keywords: Any) -> Any:
+        signature = self._signature_of(op_type_name)
+        if signature is None:
+            return None
+        inputs = [keywords.get(item.name, keywords.get(item.name + "_")) for item in signature.inputs]
+        attributes = {key: keywords.get(key) for key, kind in signature.attributes.items() if "func" not in kind}
+        return self.recorder.begin_op(signature, inputs, attributes, "trace")
+
+    def function_call(self, function: Any, *args: Any) -> Any:
+        if not tf.executing_eagerly():
+            return None  # it becomes a node of the graph that is being traced
+        describe = functools.partial(self._graphs.describe_function, function)
+        return self.recorder.begin_graph("tf.function", function.name, describe, args)
+
+    def session_run(self, session: Any, _handle: Any, targets: Any, fetches: Any, feeds: Any, *_: Any) -> Any:
+        fed, wanted = [key.deref() for key in feeds], [*targets, *(tensor.op for tensor in fetches)]
+        identity = (session.graph._graph_key, tuple(op.name for op in wanted), tuple(tensor.name for tensor in fed))
+        describe = functools.partial(self._graphs.describe_session_run, session.graph, wanted, fed)
+        return self.recorder.begin_graph("tf.compat.v1.Session.run", identity, describe, list(feeds.values()))
+
+
+def _wrap(journal: Journal, module: str, path: str, wrapper: Callable[[Any], Any], what: str) -> None:
+    *owners, name = path.split(".")
+    try:
+        owner = functools.reduce(getattr, owners, importlib.import_module("tensorflow.python." + module))
+        function = getattr(owner, name)
+    except (ImportError, AttributeError):
+        journal.log_fault(f"tensorflow {tf.__version__} has no {module}.{path}, so {what} are not recorded.")
+    else:
+        setattr(owner, name, wrapper(function))
+
+
+def install(journal: Journal) -> None:
+    journal.environment["tensorflow"] = str(tf.__version__)
+    try:
+        tracer = Tracer(journal)
+    except ImportError as error:
+        journal.log_fault(f"tensorflow {tf.__version__} has no module that tracing needs ({error}).")
+        return
+    for module, path, begin, what in (
+        ("pywrap_tfe", "TFE_Py_FastPathExecute", tracer.fast_op, "eager ops"),
+        ("pywrap_tfe", "TFE_Py_Execute", tracer.slow_op, "some eager ops"),
+        ("framework.op_def_library", "_apply_op_helper", tracer.traced_op, "errors while tracing"),
+        ("eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat", tracer.function_call, "functions"),
+        ("client.session", "BaseSession._do_run", tracer.session_run, "v1 sessions"),
+    ):
+        _wrap(journal, module, path, functools.partial(tracer.recording, begin), what)
+    _wrap(journal, "pywrap_tfe", "TFE_Py_TapeGradient", tracer.in_backward_phase, "the phases of gradient ops")

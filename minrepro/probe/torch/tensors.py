@@ -1,0 +1,187 @@
+"""Describing tensors and arguments: first as a cheap hashable key, and only for a new key as JSON."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import numbers
+import weakref
+from typing import Any, Callable, Hashable
+
+import torch
+
+from ..protocol import TensorDescription
+
+MAX_VALUE_BYTES = 256 << 20
+_Tensor, _strided = torch.Tensor, torch.strided
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SEQUENCES = (tuple, list, torch.Size)
+_AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.memory_format, torch.layout, type(...)}
+_MAX_SEQUENCE = 4096
+_serials = itertools.count(1)
+_storage_serials: dict[int, _StorageRef] = {}
+_adopted: dict[int, int] = {}
+
+
+class TensorKey(tuple):  # type: ignore[type-arg]
+    """(shape, strides, start, misalignment in bytes, dtype, device, requires_grad, leaf, layout)"""
+
+    __slots__ = ()
+
+
+class Unsupported(str):
+    """Stands for an argument that no script could spell."""
+
+
+class _StorageRef(weakref.ref):  # type: ignore[type-arg]
+    """One object and no closure: what outlives a call adds to Python's full collections, which walk all of torch."""
+
+    __slots__ = ("address", "serial")
+    address: int
+    serial: int
+
+
+def _forget(ref: Any, pop: Callable[[int, None], object] = _storage_serials.pop) -> None:
+    pop(ref.address, None)  # bound early, since storages also die while the interpreter clears this module
+
+
+def _storage_serial(storage: Any) -> int:
+    """Addresses are reused at once, so a storage gets a number that lasts as long as it does."""
+    address = storage._cdata
+    known = _storage_serials.get(address)
+    if known is None:
+        serial = (_adopted and _adopted.pop(storage.data_ptr(), 0)) or next(_serials)
+        known = _StorageRef(storage, _forget)
+        known.address, known.serial = address, serial
+        _storage_serials[address] = known
+    return known.serial
+
+
+def adopt_storages(serials: dict[int, int]) -> None:
+    """Numbers for storages that have none yet, by the address of their data."""
+    _adopted.clear()
+    _adopted.update(serials)
+
+
+def local_tensor(tensor: Any) -> Any:
+    """This rank's part of a distributed tensor."""
+    return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
+
+
+def tensor_key(tensor: Any, storages: list[int]) -> Hashable:
+    grad, leaf = tensor.requires_grad, tensor.is_leaf
+    if type(tensor) not in _PLAIN:
+        tensor = local_tensor(tensor)
+    if type(tensor) in _PLAIN and tensor.layout is _strided:
+        try:
+            place = (tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.data_ptr() & 15)
+            storages.append(_storage_serial(tensor.untyped_storage()))
+            return TensorKey((*place, tensor.dtype, tensor.device, grad, leaf, _strided))
+        except (RuntimeError, NotImplementedError):  # nested, or wrapped by vmap or grad
+            pass
+    if tensor.is_nested or not all(type(size) is int for size in tensor.shape):
+        return Unsupported("a nested or symbolic tensor")
+    storages.append(-id(tensor))
+    return TensorKey((tensor.shape, None, 0, 0, tensor.dtype, tensor.device, grad, leaf, tensor.layout))
+
+
+def key_of(value: Any, storages: list[int], floats: list[float]) -> Hashable:
+    """Floats stay out of the key, or each step of a learning-rate schedule would be a new call."""
+    kind = type(value)
+    if kind in _AS_THEY_ARE:
+        return value  # type: ignore[no-any-return]
+    if kind in _PLAIN or isinstance(value, _Tensor):
+        return tensor_key(value, storages)
+    if kind is float:
+        floats.append(value)
+        return float
+    if kind is bool or kind is complex:
+        return (bool if kind is bool else complex, value)
+    if isinstance(value, _SEQUENCES) and len(value) <= _MAX_SEQUENCE:
+        return (list if kind is list else tuple, *[key_of(item, storages, floats) for item in value])
+    if kind is slice:
+        return (slice, *[key_of(part, storages, floats) for part in (value.start, value.stop, value.step)])
+    if isinstance(value, enum.Enum):
+        return key_of(value.value, storages, floats)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        floats.append(float(value))
+        return float
+    return None if isinstance(value, torch.Generator) else Unsupported(kind.__name__)
+
+
+def describe_tensor(key: TensorKey) -> TensorDescription:
+    shape, strides, start, misalignment, dtype, device, grad, leaf, layout = key
+    return {
+        "shape": list(shape),
+        "strides": None if strides is None else list(strides),
+        "start": start,
+        "offset": misalignment // dtype.itemsize,
+        "dtype": str(dtype).rpartition(".")[2],
+        "device": device.type,
+        "requires_grad": grad,
+        "leaf": leaf,
+        "form": "dense" if layout is _strided else str(layout).rpartition(".")[2].strip("_"),
+    }
+
+
+class Decoder:
+    """Turns keys into JSON. Tensors and floats are numbered in the order in which `key_of` met them."""
+
+    def __init__(self) -> None:
+        self.operands: list[TensorDescription] = []
+        self.replayable = True
+        self._floats = itertools.count()
+
+    def decode(self, key: Any) -> Any:
+        if isinstance(key, TensorKey):
+            self.operands.append(describe_tensor(key))
+            return {"ref": str(len(self.operands) - 1)}
+        if isinstance(key, Unsupported):
+            self.replayable = False
+            return None
+        if key is float:
+            return {"float": next(self._floats)}
+        if not isinstance(key, tuple):
+            return constant(key)
+        if key[0] in (bool, complex):
+            return constant(key[1])
+        items = [self.decode(item) for item in key[1:]]
+        if key[0] is slice:
+            return {"slice": items}
+        return {"list": items} if key[0] is list else items
+
+
+def constant(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return value.type
+    if isinstance(value, complex):
+        return {"complex": [value.real, value.imag]}
+    if isinstance(value, (tuple, list)):
+        return [constant(item) for item in value]
+    if value is ... or isinstance(value, (torch.dtype, torch.memory_format, torch.layout)):
+        return {"symbol": str(value)}
+    return value if value is None or isinstance(value, (int, float, str)) else {"symbol": "unknown"}
+
+
+def tensors_in(value: Any) -> list[Any]:
+    """In the order of `key_of`."""
+    if isinstance(value, _Tensor):
+        return [value]
+    if isinstance(value, slice):
+        value = (value.start, value.stop, value.step)
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, _SEQUENCES) else []
+
+
+def raw_values(tensor: Any) -> tuple[str, bytearray] | None:
+    """A dtype that numpy knows and the values in it. Does not need numpy, which torch can run without."""
+    tensor = local_tensor(tensor)
+    if tensor.layout is not _strided or tensor.is_meta or tensor.numel() * tensor.element_size() > MAX_VALUE_BYTES:
+        return None
+    # Copied straight into the buffer: a script is waiting to exit, and these may be hundreds of megabytes.
+    dtype = torch.float32 if tensor.is_floating_point() and tensor.element_size() < 4 else tensor.dtype
+    raw = bytearray(tensor.numel() * dtype.itemsize)
+    if raw:
+        torch.frombuffer(raw, dtype=dtype).view(tensor.shape).copy_(tensor.detach().cpu())
+    return str(dtype).rpartition(".")[2], raw

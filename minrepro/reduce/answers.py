@@ -1,0 +1,85 @@
+"""Trials in flight, and what the finished ones said.
+
+The reducer waits for one answer at a time. While it waits, idle jobs try the candidates that it is likely to ask
+about next. That changes only how soon an answer is known, never which answers are used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Future, wait
+from typing import Generic, Protocol, TypeVar
+
+from minrepro.model.budget import Budget
+from minrepro.model.threads import Threads
+
+T = TypeVar("T")
+T_contra = TypeVar("T_contra", contravariant=True)
+
+# Trials that began together end together. The pauses between looks for an idle job grow, so that few trials start
+# just before an accepted candidate makes them useless. With two jobs such a trial slows the one that matters.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _LONGEST_WIDE_PAUSE_S = 0.02, 1.0, 0.1
+
+
+class Judge(Protocol[T_contra]):
+    """Answers the reducer's questions. `engine.oracle.Oracle` does so by running the case."""
+
+    @property
+    def width(self) -> int:
+        """How many candidates are worth trying at once."""
+
+    @property
+    def patience(self) -> float:
+        """Seconds to wait for one trial before others are started beside it."""
+
+    @property
+    def trial_count(self) -> int:
+        """How many trials have been started so far."""
+
+    def fails(self, case: T_contra) -> bool:
+        """Say whether the case shows the failure. This is called from several threads."""
+
+    def confirms(self, case: T_contra) -> bool:
+        """Apply the costlier tests that a failing case must pass too, such as being a valid call."""
+
+
+class Answers(Generic[T]):
+    """Asks the judge about each distinct case once."""
+
+    def __init__(self, judge: Judge[T], fingerprint: Callable[[T], Hashable], threads: Threads, budget: Budget) -> None:
+        self._judge = judge
+        self._fingerprint = fingerprint
+        self._threads = threads
+        self._budget = budget
+        self._fails: dict[Hashable, Future[bool]] = {}
+        self._confirmed: dict[Hashable, bool] = {}
+        self._running: list[Future[bool]] = []
+
+    def _start(self, case: T, fingerprint: Hashable) -> Future[bool]:
+        if fingerprint not in self._fails:
+            self._fails[fingerprint] = self._threads.start(self._judge.fails, case)
+            self._running.append(self._fails[fingerprint])
+        return self._fails[fingerprint]
+
+    def _has_room(self) -> bool:
+        self._running = [answer for answer in self._running if not answer.done()]
+        return len(self._running) < self._judge.width
+
+    def fails(self, case: T, likely_next: Iterable[T]) -> bool:
+        self._budget.check()
+        fingerprint, upcoming = self._fingerprint(case), iter(likely_next)
+        pause = max(self._judge.patience, _FIRST_PAUSE_S if fingerprint in self._fails else 0)
+        answer = self._start(case, fingerprint)
+        while not wait([answer], pause).done:
+            self._budget.check()
+            while not answer.done() and self._has_room() and (candidate := next(upcoming, None)) is not None:
+                self._start(candidate, self._fingerprint(candidate))
+            longest = _LONGEST_WIDE_PAUSE_S if self._judge.width > 2 else _LONGEST_PAUSE_S
+            pause = min(max(2 * pause, _FIRST_PAUSE_S), longest)
+        return answer.result()
+
+    def confirms(self, case: T) -> bool:
+        fingerprint = self._fingerprint(case)
+        if fingerprint not in self._confirmed:
+            self._confirmed[fingerprint] = self._judge.confirms(case)
+        return self._confirmed[fingerprint]

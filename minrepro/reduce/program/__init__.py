@@ -1,0 +1,33 @@
+"""The passes that make a failing Program smaller. They know no framework."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from minrepro.reduce.program import arguments, axes, calls, rank, settings, tensors, values
+from minrepro.reduce.program.rules import ProgramProblem
+
+# Those that remove most, or make later trials cheapest, come first.
+PASSES: tuple[Callable[[ProgramProblem], None], ...] = (
+    calls.drop_calls,
+    values.replace_data,
+    axes.cap_axes,
+    calls.unwrap_regions,
+    arguments.reset_arguments,
+    settings.reset_settings,
+    tensors.reset_layouts,
+    values.narrow_data,
+    axes.shrink_axes,
+    arguments.apply_op_rules,
+    tensors.share_inputs,
+    tensors.drop_gradients,
+    rank.lower_rank,
+    arguments.shorten_lists,
+    arguments.use_scalars,
+    arguments.simplify_literals,
+    tensors.reset_dtypes,
+    tensors.move_to_cpu,
+    values.simplify_values,
+    settings.shrink_ballast,
+    settings.drop_variables,
+)

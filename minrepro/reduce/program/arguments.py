@@ -1,0 +1,100 @@
+"""Passes that make the arguments of calls plainer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from minrepro.model.literals import Ref, Value, leaves, map_leaves
+from minrepro.model.program import Call, Program
+from minrepro.reduce.program.rules import ProgramProblem
+
+
+def _with_arg(program: Program, index: int, number: int, value: Value) -> Program:
+    call = program.calls[index]
+    args = (*call.args[:number], replace(call.args[number], value=value), *call.args[number + 1 :])
+    return program.with_call(index, replace(call, args=args))
+
+
+def _defaults(program: Program) -> Iterator[Program]:
+    yield program.with_calls(replace(c, args=tuple(a for a in c.args if not a.optional)) for c in program.calls)
+    for index, call in enumerate(program.calls):
+        for number, arg in enumerate(call.args):
+            is_unknown_last = arg.name is None and number == len(call.args) - 1 and not isinstance(arg.value, Ref)
+            if arg.optional or (is_unknown_last and number and not call.name.startswith("__")):
+                yield program.with_call(index, replace(call, args=call.args[:number] + call.args[number + 1 :]))
+
+
+def reset_arguments(problem: ProgramProblem) -> None:
+    problem.each(_defaults)
+
+
+def apply_op_rules(problem: ProgramProblem) -> None:
+    def rewrites(program: Program) -> Iterator[Program | None]:
+        for index in range(len(program.calls)):
+            yield from problem.subject.rules.rewrites(program, index)
+
+    problem.each(rewrites)
+
+
+def _list_length(call: Call) -> int:
+    lists = (arg.value for arg in call.args if isinstance(arg.value, tuple))
+    return max((len(items) for items in lists if all(isinstance(item, Ref) for item in items)), default=0)
+
+
+def _shorter_lists(program: Program) -> Iterator[Program]:
+    for index, call in enumerate(program.calls):
+        length = size = _list_length(call)
+        while (size := size // 2) > 0:
+            for start in range(0, length, size):
+                args = (
+                    replace(arg, value=arg.value[:start] + arg.value[start + size :])
+                    if isinstance(arg.value, tuple) and len(arg.value) == length
+                    else arg
+                    for arg in call.args
+                )
+                yield program.with_call(index, replace(call, args=tuple(args)))
+
+
+def shorten_lists(problem: ProgramProblem) -> None:
+    """Lists of tensors lose items, and the lists that run beside them lose the same."""
+    while problem.first(_shorter_lists(problem.best)) is not None:
+        pass
+
+
+def use_scalars(problem: ProgramProblem) -> None:
+    def proposals(program: Program) -> Iterator[Program]:
+        for index, call in enumerate(program.calls):
+            for number, arg in enumerate(call.args if problem.subject.rules.takes_scalars(call) else ()):
+                if number and isinstance(arg.value, Ref) and arg.value.name in program.inputs:
+                    yield _with_arg(program, index, number, 1.0 if program.inputs[arg.value.name].is_float else 1)
+
+    problem.each(proposals)
+
+
+def _plainer(leaf: Value) -> list[Value]:
+    if type(leaf) is float:
+        return [0.0, 1.0, 0.5, float(f"{leaf:.1g}")]
+    return [0, 1, -1] if type(leaf) is int else []
+
+
+def _replacing(value: Value, position: int, new: Value) -> Value:
+    positions = itertools.count()
+    return map_leaves(value, lambda leaf: new if next(positions) == position else leaf)
+
+
+def _plainer_literals(program: Program) -> Iterator[Program]:
+    for index, call in enumerate(program.calls):
+        for number, arg in enumerate(call.args):
+            for position, leaf in enumerate(leaves(arg.value)):
+                # A size of zero is a case of its own, which fails for reasons of its own.
+                keeps_size = isinstance(arg.value, tuple) and "pad" not in (arg.name or "") and type(leaf) is int
+                if keeps_size:
+                    continue
+                for new in _plainer(leaf):
+                    yield _with_arg(program, index, number, _replacing(arg.value, position, new))
+
+
+def simplify_literals(problem: ProgramProblem) -> None:
+    problem.each(_plainer_literals)

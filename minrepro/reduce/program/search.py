@@ -1,0 +1,135 @@
+"""Lowers a set of SizeParameters as far as the failure allows.
+
+Failure is often monotonic in a size, but not always: kernels are chosen by alignment, and tiny cases take other
+paths. So the search tries the floor, then powers of two, and only then bisects, in steps that keep an alignment if
+single steps do not work.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from minrepro.model.size_parameters import SizeParameters, Sizes
+from minrepro.reduce.program.rules import ProgramProblem
+
+_CAPS = (0, 2, 3, 4, 8, 16, 64)
+_STEPS = (1, 2, 4, 8, 16, 64)
+_MAX_PAIRED = 5
+_ALWAYS_SEARCHED = 16
+_BISECTED_AHEAD = 15  # four levels
+
+
+class Search:
+    """Holds the sizes that have been accepted so far, and proposes lower ones."""
+
+    def __init__(self, problem: ProgramProblem, parameters: SizeParameters) -> None:
+        self._problem = problem
+        self._parameters = parameters
+        self.sizes = dict(parameters.sizes)
+
+    def _loose(self) -> list[str]:
+        """Return the parameters that are above their floor, largest first."""
+        return sorted(
+            (n for n, size in self.sizes.items() if size > self._parameters.floor(n)), key=lambda n: -self.sizes[n]
+        )
+
+    def _first(self, changes: Iterable[Sizes], then: Iterable[Sizes] = ()) -> bool:
+        options = [{**self.sizes, **change} for change in changes]
+        options = [sizes for sizes in options if all(size >= self._parameters.floor(n) for n, size in sizes.items())]
+        ahead = (self._parameters.build({**self.sizes, **change}) for change in then)
+        found = self._problem.first(map(self._parameters.build, options), ahead)
+        if found is not None:
+            self.sizes = options[found]
+        return found is not None
+
+    def cap(self) -> None:
+        """All parameters at once: most failures do not depend on size at all."""
+        floor = self._parameters.floor
+        self._first({n: max(min(size, cap), floor(n)) for n, size in self.sizes.items()} for cap in _CAPS)
+
+    def to_floors(self) -> None:
+        """All but the smallest at once, or all but the largest. Else each by itself, then all those that could go."""
+        names, floor = self._loose(), self._parameters.floor
+        if len(names) > 2:
+            all_but_one = ({name: floor(name) for name in others} for others in (names[:-1], names[1:]))
+            self._first(all_but_one, ({name: floor(name)} for name in names))
+            names = self._loose()
+        failing = self._problem.survey(self._parameters.build({**self.sizes, name: floor(name)}) for name in names)
+        self._merge({names[position]: floor(names[position]) for position in failing})
+
+    def _merge(self, changes: Sizes) -> None:
+        """As many of the changes as go together, the earliest first."""
+        names = list(changes)
+        while names:
+            self._first({name: changes[name] for name in names[:count]} for count in _merged_counts(len(names)))
+            names = [name for name in names[1:] if self.sizes[name] != changes[name]]
+
+    def lower(self, name: str) -> None:
+        floor, size = self._parameters.floor(name), self.sizes[name]
+        # A boundary seldom moves when something else has changed, and two trials show whether it did.
+        is_known = size > _ALWAYS_SEARCHED and (name, size) in self._problem.subject.boundaries
+        if not is_known or self._first({name: value} for value in (size // 2, size - 1)):
+            self._search(name, floor, self.sizes[name])
+            self._problem.subject.boundaries |= {(name, self.sizes[name])}
+
+    def _search(self, name: str, floor: int, size: int) -> None:
+        round_sizes = sorted(
+            {floor, *(value for value in (3, *(1 << n for n in range(size.bit_length()))) if value > floor)}
+        )
+        self._first({name: value} for value in round_sizes if value < size)
+        size = self.sizes[name]
+        passing = max((value for value in round_sizes if value < size), default=size)
+        steps = [step for step in _STEPS if size % step == 0 and size - step > passing]
+        if self._first({name: size - step} for step in steps):
+            self._bisect(name, passing, size - self.sizes[name])
+
+    def _bisect(self, name: str, passing: int, step: int) -> None:
+        low = passing // step
+        while (high := self.sizes[name] // step) - low > 1:
+            ahead = ({name: point * step} for point in itertools.islice(_midpoints(low, high), _BISECTED_AHEAD))
+            if not self._first([{name: (low + high) // 2 * step}], ahead):
+                low = (low + high) // 2
+
+    def _pair_moves(self, a: str, b: str) -> Iterator[Sizes]:
+        (x, y), floor = (self.sizes[a], self.sizes[b]), self._parameters.floor
+        common = min(x - floor(a), y - floor(b))
+        yield {a: floor(a), b: floor(b)}
+        yield {a: x - common, b: y - common}
+        yield {a: x // 2, b: y // 2}
+        yield from ({a: x - i, b: y - j} for i, j in ((1, 1), (2, 1), (1, 2)))
+        if floor(a) == floor(b) == 1:  # a threshold on the product is reached most exactly on one axis
+            yield from ({a: x * y, b: 1}, {a: 1, b: x * y})
+
+    def pairs(self) -> bool:
+        names = self._loose()
+        if len(names) > _MAX_PAIRED:  # too many pairs: only gather the others on the largest
+            return self._first({names[0]: self.sizes[names[0]] * self.sizes[name], name: 1} for name in names[1:])
+        return self._first(move for a, b in itertools.combinations(names, 2) for move in self._pair_moves(a, b))
+
+    def run(self) -> None:
+        self.cap()
+        while True:
+            self.to_floors()
+            for name in self._loose():
+                before = self.sizes[name]
+                self.lower(name)
+                peers = [other for other in self._loose() if self.sizes[other] == before > self.sizes[name]]
+                self._first(dict.fromkeys(peers[:count], self.sizes[name]) for count in _merged_counts(len(peers)))
+            if not self.pairs():
+                return
+
+
+def _merged_counts(count: int) -> list[int]:
+    return [n for n in dict.fromkeys((count, count - 1, count // 2, 1)) if n > 0]
+
+
+def _midpoints(low: int, high: int) -> Iterator[int]:
+    """The points that a bisection may visit, nearest first."""
+    intervals = deque([(low, high)])
+    while intervals:
+        low, high = intervals.popleft()
+        if high - low > 1:
+            yield (middle := (low + high) // 2)
+            intervals += [(low, middle), (middle, high)]

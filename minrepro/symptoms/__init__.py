@@ -1,0 +1,39 @@
+"""The kinds of failure, one to a file. Nothing outside this package branches on the kind."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from minrepro.model.errors import UsageError
+from minrepro.model.failure import Failure
+from minrepro.symptoms.base import Origin, Symptom
+
+
+def all_kinds() -> list[type[Symptom]]:
+    """Return the symptoms of this package's files, each before those that it refines."""
+    modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}."))
+    classes = (item for module in modules for item in vars(module).values() if inspect.isclass(item))
+    kinds = dict.fromkeys(item for item in classes if issubclass(item, Symptom) and not inspect.isabstract(item))
+    return sorted(kinds, key=lambda kind: -len(kind.__mro__))
+
+
+def symptom_of(failure: Failure, origin: Origin = "run") -> Symptom:
+    kind = next((kind for kind in all_kinds() if kind.covers(failure)), None)
+    if kind is None:
+        raise UsageError(f"This minrepro knows no failure of the kind {failure.kind[:40]!r}. Upgrade it.")
+    return kind(failure, origin)
+
+
+def symptoms_titled(title: str) -> list[Symptom]:
+    """Return each way to read the first line of a script. A warning and an exception can look alike there."""
+    failures = dict.fromkeys(kind.from_title(title) for kind in all_kinds())
+    return [symptom_of(failure) for failure in failures if failure is not None]
+
+
+def asked_for(options: Mapping[str, Any]) -> list[type[Symptom]]:
+    """Return the symptoms whose options are set."""
+    return [kind for kind in all_kinds() if kind.option is not None and options.get(kind.option)]

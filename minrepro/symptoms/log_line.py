@@ -1,0 +1,41 @@
+"""--match: a warning or a line of a native log, from a script that otherwise ends well."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from minrepro.model.failure import Failure
+from minrepro.model.messages import core_sentence, matching_line, without_log_prefix
+from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms.base import Symptom
+from minrepro.trials.outcome import Isolation, Outcome
+
+_LINES_COMPARED = 2000  # each costs several regular expressions
+
+
+class LogLine(Symptom):
+    """A line is the same if the user's pattern matches it. A script's title has no pattern, and is compared whole."""
+
+    kind = "match"
+    option = "match"
+    isolation = Isolation.FORK  # a line may be printed only once in a process, or as the device opens
+
+    @classmethod
+    def probe_options(cls, value: Any) -> ProbeOptions:
+        return {"match": value}
+
+    @classmethod
+    def from_title(cls, title: str) -> Failure | None:
+        return None if re.match(r"\w*(Error|Exception)\b|SIG[A-Z]", title) else Failure("match", "", title)
+
+    def _line_in(self, output: str) -> str | None:
+        if self.failure.pattern is not None:
+            return matching_line(self.failure.pattern, output)
+        wanted = core_sentence(self.failure.message)
+        lines = map(without_log_prefix, output.splitlines()[-_LINES_COMPARED:])
+        return next((line for line in lines if wanted and core_sentence(line) == wanted), None)
+
+    def shown_by(self, outcome: Outcome) -> Failure | None:
+        line = self._line_in(outcome.output) if outcome.passed else None
+        return None if line is None else Failure("match", "", line, pattern=self.failure.pattern)

@@ -1,0 +1,41 @@
+"""--compare cpu: a result or a gradient that differs from the CPU's by more than rounding explains."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from minrepro.frameworks.writer import Writer
+from minrepro.model.report import Note
+from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms.own_check import OwnCheck
+from minrepro.trials.outcome import Isolation
+
+
+class Mismatch(OwnCheck):
+    """The script runs its calls on both devices, and asserts that the values agree."""
+
+    kind = "mismatch"
+    option = "compare"
+    isolation = Isolation.THREAD  # a cached plan may hide a wrong value
+    compares_devices = True
+    fault = "differs from the CPU's"
+    own_message = r"the GPU gives |\("  # released scripts print the pair of values
+
+    @classmethod
+    def probe_options(cls, value: Any) -> ProbeOptions:
+        return {"compare": value}
+
+    @classmethod
+    def when_absent(cls, environments: Sequence[Mapping[str, Any]]) -> tuple[Note, ...]:
+        if any("gpu" in environment for environment in environments):
+            return ()
+        return (Note("No op ran on a GPU, so nothing was compared with the CPU.", "hint"),)
+
+    def check_lines(self, writer: Writer) -> list[str]:
+        check = writer.program.check
+        if check is None:
+            return writer.plain_lines()
+        difference = "(got - want)" if writer.norm.startswith("{}") else "got - want"
+        test = f"{writer.norm.format(difference)} <= {check.tolerance} * (1 + {writer.norm.format('want')})"
+        return writer.compared_lines(f'assert {test}, f"the GPU gives {{got}}, the CPU {{want}}"')

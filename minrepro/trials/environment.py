@@ -1,0 +1,31 @@
+"""The variables of trial processes."""
+
+from __future__ import annotations
+
+import os
+
+from minrepro.probe import layout
+
+# Preallocation would leave no room for a second trial, and a compilation cache would hide what the compiler says.
+SHARING = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "TF_FORCE_GPU_ALLOW_GROWTH": "true",
+}
+_NOT_INHERITED = (layout.JOURNAL_VARIABLE, "JAX_COMPILATION_CACHE_DIR")
+
+
+def own_environment() -> dict[str, str]:
+    """Return the user's variables, without the one that would attach a probe."""
+    return {name: value for name, value in os.environ.items() if name != layout.JOURNAL_VARIABLE}
+
+
+def recipient_environment() -> dict[str, str]:
+    """Return what describes this machine, such as paths and devices. A script must set the rest for itself."""
+    names = (name for name in os.environ if not layout.is_behaviour_variable(name) and name not in _NOT_INHERITED)
+    return {name: os.environ[name] for name in names}
+
+
+def memory_limits() -> dict[str, str]:
+    """Return the user's own limits on device memory. Trials keep to them, so a script that needs them must set them."""
+    return {name: value for name, value in os.environ.items() if name.startswith("XLA_PYTHON_CLIENT_")}

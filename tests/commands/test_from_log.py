@@ -1,0 +1,59 @@
+"""`minrepro from-log`, as a user runs it."""
+
+import pytest
+from helpers import FIXTURES, minrepro, needs_gpu
+
+from minrepro.commands import from_log
+from minrepro.commands.options import Options
+from minrepro.machine.gpus import Gpu
+from minrepro.model.budget import Budget
+from minrepro.model.progress import Progress
+
+LOGS = FIXTURES / "logs"
+
+
+def test_no_run_marks_what_it_assumed(tmp_path):
+    done = minrepro("from-log", "--no-run", "-", cwd=tmp_path, input=(LOGS / "xla_4d_abort.log").read_text())
+    assert (done.status, done.report["verdict"]) == (0, "unverified")
+    assert done.report["operations"][0]["batch"] is None
+    assert "assumed: batch" in done.code
+    assert "batch size, input size" in (done.out / "reply.md").read_text()
+
+
+def test_without_an_operation_the_reply_is_the_result(tmp_path):
+    done = minrepro("from-log", LOGS / "jax_no_dnn_library.log", cwd=tmp_path)
+    assert (done.status, done.report["verdict"]) == (1, "not-reproduced")
+    assert "minrepro trace --out crash.minrepro train.py" in (done.out / "reply.md").read_text()
+    assert "environment" in done.notes() and not (done.out / "repro.py").exists()
+
+
+@pytest.mark.parametrize(("content", "cause"), [(None, "No such"), (b" \n", "empty"), (bytes(range(256)), "binary")])
+def test_bad_input_is_one_message(tmp_path, content, cause):
+    if content is not None:
+        (tmp_path / "log").write_bytes(content)
+    done = minrepro("from-log", "log", cwd=tmp_path)
+    assert done.status == 2 and cause in done.stderr and len(done.stderr.splitlines()) == 1
+    assert not done.out.exists()
+
+
+def test_a_log_without_an_error_takes_the_one_raised_here(tmp_path, monkeypatch):
+    """JAX runs on the CPU where there is no GPU, so a card only has to be listed."""
+    pytest.importorskip("jax")
+    card = Gpu("0", "GPU-0", "Test card", "1", "9.0", 80_000, 0, False, ())
+    monkeypatch.setattr(from_log, "all_gpus", lambda: [card])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    text = (
+        "(f32[1,1,2]{2,1,0}, u8[0]{0}) custom-call(f32[1,3,2]{2,1,0}, f32[1,1,1]{2,1,0}), window={size=1}, "
+        'dim_labels=bf0_oi0->bf0, feature_group_count=2, custom_call_target="__cudnn$convForward"'
+    )
+    report = from_log.from_log(text, Options(out=tmp_path / "out"), Progress(), Budget(300)).report
+    assert report.verdict == "reproduced" and "feature_group_count" in report.failure.message
+    assert any("names no error" in note.text for note in report.findings)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs_gpu) for name in ("xla_int8_unimplemented.log", "cudnn_api_int8.log")]
+)
+def test_reproduces_on_a_gpu(tmp_path, name):
+    done = minrepro("from-log", LOGS / name, cwd=tmp_path)
+    assert done.report["verdict"] == "reproduced" and done.rerun().returncode == 1

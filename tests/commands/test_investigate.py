@@ -1,0 +1,104 @@
+"""From a recording to a folder, on a fake runner: what is written when, and who is blamed."""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+from fakes import FAILS, FAILURE, PASSES, FakeRunner, raising
+
+from minrepro.commands import investigate
+from minrepro.commands.options import Options
+from minrepro.commands.session import Session, open_session
+from minrepro.machine import faults
+from minrepro.machine.gpus import Gpu
+from minrepro.machine.smoke_test import Watched
+from minrepro.model.budget import Budget
+from minrepro.model.literals import Ref
+from minrepro.model.program import Arg, Call
+from minrepro.model.progress import Progress
+from minrepro.model.recording import Event, Operand, Recording
+from minrepro.model.tensor import Tensor
+from minrepro.trials.outcome import Isolation
+
+EVENT = Event(1, Call("torch.cumsum", (Arg("input", Ref("0")),)), (Operand(1, 0, Tensor((6, 9))),), finished=False)
+RECORDING = Recording("torch", FAILURE, 1, (EVENT,), environment={"torch": "2.13.0"})
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    def run(behave, recording=RECORDING, progress=None, budget=None):
+        run.runner = FakeRunner(lambda script, isolation, _: behave(script.source, isolation))
+        monkeypatch.setattr(Session, "runner_for", lambda *_: run.runner)
+        monkeypatch.setattr(
+            faults, "run_smoke_test", lambda _, script, *__: Watched(behave(script.source, Isolation.COLD), ())
+        )
+        with open_session(Options(out=tmp_path / "out"), progress or Progress(), budget or Budget(), "test") as session:
+            return investigate.Investigation(session, recording, sys.executable).run()
+
+    return run
+
+
+def op_fails(source, isolation):
+    return FAILS if "cumsum" in source else PASSES
+
+
+def test_the_script_is_written_and_shown_before_it_is_explained(run, tmp_path):
+    class Watcher(Progress):
+        def script(self, source):
+            self.seen = (
+                source,
+                (tmp_path / "out/repro.py").read_text(),
+                json.loads((tmp_path / "out/report.json").read_text()),
+            )
+
+    result = run(op_fails, progress=(watcher := Watcher()))
+    shown, written, report = watcher.seen
+    assert shown == written == result.source
+    assert (report["verdict"], report["findings"]) == ("reproduced", [])
+    assert result.report.findings and result.report.passes
+    assert [script.source for script, isolation in run.runner.ran if isolation is Isolation.COLD] == [written] * 3
+
+
+def test_an_interrupted_explanation_keeps_the_verdict(run):
+    class Impatient(Progress):
+        def script(self, source):
+            budget.interrupt()
+
+    budget = Budget()
+    report = run(op_fails, replace(RECORDING, env={"OMP_NUM_THREADS": "1"}), Impatient(), budget).report
+    assert (report.verdict, report.verified.failed) == ("reproduced", 3)
+
+
+def test_a_machine_on_which_anything_fails_is_blamed(run):
+    result = run(lambda *_: FAILS)
+    assert (result.verdict, result.report.verified.failed) == ("environment", 3)
+    assert "conv2d" in result.source
+
+
+def test_a_smoke_test_that_fails_in_another_way_blames_no_machine(run):
+    assert run(lambda source, _: FAILS if "cumsum" in source else raising("OSError: no")).verdict == "reproduced"
+
+
+def test_a_fault_that_only_fresh_processes_show_is_still_found(run):
+    assert run(lambda _, isolation: FAILS if isolation is Isolation.COLD else PASSES).verdict == "environment"
+
+
+@pytest.mark.parametrize(("in_shell", "whose"), [(False, "the script's own"), (True, "your shell's")])
+def test_a_variable_that_breaks_any_op_is_named_with_its_owner(in_shell, whose, run, monkeypatch):
+    env = {"CUBLAS_WORKSPACE_CONFIG": "wrong", "OMP_NUM_THREADS": "3"}
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", "wrong" if in_shell else ":16:8")
+    result = run(lambda source, _: FAILS if "CUBLAS" in source else PASSES, replace(RECORDING, env=env))
+    assert (result.verdict, result.report.failure.op) == ("reproduced", None)
+    assert f"{whose} setting CUBLAS_WORKSPACE_CONFIG=wrong:" in result.report.findings[-1].text
+    assert "OMP" not in result.source
+
+
+def test_a_faulty_card_gets_no_trial(run, monkeypatch, tmp_path):
+    card = Gpu("0", "GPU-0", "Test card", "1", "9.0", 80_000, 0, False, ("a failed row remapping",))
+    monkeypatch.setattr(investigate, "all_gpus", lambda: [card])
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    result = run(op_fails, replace(RECORDING, environment={"gpu": "Test card"}))
+    assert (result.verdict, run.runner.ran) == ("environment", [])
+    assert "Not verified." in result.source
+    assert "row remapping" in (tmp_path / "out/administrator.md").read_text()

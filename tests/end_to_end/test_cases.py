@@ -1,0 +1,96 @@
+"""The fixture cases, end to end: the result fails alone, the same way, and is about as small as the best known."""
+
+import ast
+import json
+import re
+import shutil
+import signal
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+from helpers import FIXTURES, minrepro, needs_gpu, python
+
+from minrepro.model import archive
+from minrepro.model.messages import is_from_cudnn
+from minrepro.model.recording import Recording
+
+STATEMENTS = {
+    "torch_speech_lstm": ["length ≥ 65536 (65535 passes)", "torch.backends.cudnn.enabled = False"],
+    "torch_codec": ["batch ≥ 2 (1 "],
+    "tensorflow_textlines": ["TF_ENABLE_ONEDNN_OPTS=1"],
+}
+QUICK = ("torch_codec", "jax_nowcast", "tensorflow_textlines")  # one for each framework runs by default
+
+
+def marks_of(path):
+    is_unreliable = "unreliable" in json.loads(path.read_text())["kind"]
+    if path.parts[-3] == "gpu":
+        return needs_gpu
+    return [pytest.mark.unreliable] if is_unreliable else [] if path.parent.name in QUICK else [pytest.mark.slow]
+
+
+CASES = [
+    pytest.param(path.parent, id=path.parent.name, marks=marks_of(path))
+    for path in sorted(FIXTURES.glob("cases/*/*/case.json"))
+]
+
+
+def ends_as(done, case):
+    return (
+        (case["signal"] is None or done.returncode == -getattr(signal, case["signal"]))
+        and (done.returncode == 0) == case.get("exits_zero", False)
+        and re.search(case["expect"] or "", done.stdout + done.stderr) is not None
+    )
+
+
+def node_count(source):
+    return sum(1 for _ in ast.walk(ast.parse(source)))
+
+
+@pytest.mark.parametrize("folder", CASES)
+def test_case(folder, tmp_path):
+    case = json.loads((folder / "case.json").read_text())
+    if find_spec(case["framework"]) is None:
+        pytest.skip("the framework is not installed")
+    work = shutil.copytree(folder, tmp_path / "work", ignore=shutil.ignore_patterns("best.py", "case.json"))
+    done = minrepro("run", *case.get("options", []), "train.py", *case["args"], cwd=work, env=case.get("env"))
+    if done.status != 0 and not ends_as(python("train.py", *case["args"], cwd=work, env=case.get("env")), case):
+        pytest.skip("this machine does not show the bug")
+
+    assert done.status == 0, done.stdout
+    report = done.report
+    assert report["verdict"] == "reproduced"
+    assert report["verified"]["failed"] == report["verified"]["runs"] >= 3
+    assert report["reduced"]["elements"] <= case.get("slack", 1.05) * case["best_elements"] + 16
+    assert report["failure"]["op"]
+    assert re.search(case.get("must_call", ""), done.code, re.IGNORECASE)
+    assert node_count(done.code) <= 2 * node_count((folder / "best.py").read_text()) + 40
+    issue = (done.out / "issue.md").read_text()
+    assert done.code.strip() in issue and "cpu_feature_guard" not in issue
+    assert all(text in done.notes("needs") + done.notes("workarounds") for text in STATEMENTS.get(folder.name, ()))
+    if folder.parent.name == "gpu" and is_from_cudnn(report["failure"]["message"]):
+        assert "cudnn" in (done.out / "cudnn_api.log").read_text().lower()
+    wanted = {**case, "expect": case["repro_expect"], "exits_zero": False} if "repro_expect" in case else case
+    assert ends_as(done.rerun(), wanted)
+
+
+@pytest.mark.unreliable
+def test_an_overrun_that_ended_with_its_rarer_signal_gets_a_steady_script(tmp_path):
+    pytest.importorskip("torch")
+    folder = FIXTURES / "cases/cpu/torch_landcover"
+    env = json.loads((folder / "case.json").read_text())["env"]
+    work = shutil.copytree(folder, tmp_path / "work")
+    traced = minrepro("trace", "train.py", cwd=work, out="crash.minrepro", env=env)
+    if traced.status == 0:
+        pytest.skip("this machine does not show the bug")
+    recording = archive.read(traced.out, Recording)
+    archive.write(work / "rare.minrepro", replace(recording, failure=replace(recording.failure, type="SIGABRT")))
+
+    done = minrepro("reduce", "rare.minrepro", cwd=work, env=env)
+
+    verified = done.report["verified"]
+    assert done.report["verdict"] == "reproduced"
+    assert verified["failed"] == verified["runs"] == 10
+    assert ("The original run ended with SIGABRT" in done.notes()) == (verified["error"] != "SIGABRT")
+    assert done.rerun().returncode < 0

@@ -1,0 +1,25 @@
+"""Failures in ops that have no rule."""
+
+import pytest
+from helpers import FIXTURES
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "ops", "elements", "error"),
+    [
+        ("reflect_pad", "F.pad(", 1, 1, "Padding size should be less"),
+        ("cholesky", "torch.linalg.cholesky(x)", 1, 1, "not positive-definite"),
+        ("embedding", "F.embedding(", 1, 2, "index out of range"),
+        ("view_of_transpose", ".view(", 1, 8, "view size is not compatible"),
+        ("half_fft", "torch.fft.rfft(x)", 1, 1, "BFloat16"),
+        ("ctc_penalty", "F.ctc_loss(", 3, 2, "derivative for aten::_ctc_loss_backward"),
+        ("lstm_state", "torch.nn.LSTM(1, 1", 3, 17, "backward through the graph a second time"),
+    ],
+)
+def test_reduces(name, call, ops, elements, error, reduce_op):
+    reduced = reduce_op(FIXTURES / "scripts" / "torch" / f"{name}.py")
+    assert call in reduced.code
+    assert reduced.size.ops == ops
+    assert reduced.size.elements <= elements
+    assert reduced.failure.location.startswith(f"{name}.py:")
+    assert error in reduced.error

@@ -1,0 +1,88 @@
+"""On a GPU, steps that repeat are not recorded. A failure in one must still be found."""
+
+import textwrap
+
+import pytest
+from helpers import FIXTURES, minrepro, needs_gpu, python, run_source
+
+# Without a GPU the tracer is told that there is one, so that it skips steps as it would there.
+START = """
+import torch
+import torch.nn.functional as F
+device = {device!r}
+for mode in torch.overrides._get_current_function_mode_stack():
+    mode.tracer.recorder.uses_gpu |= device == "cpu"
+torch.manual_seed(0)
+net = torch.nn.Sequential(torch.nn.Conv1d(2, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.Sigmoid()).to(device)
+optimizer, data = torch.optim.Adam(net.parameters()), torch.randn(400, 2, 8, device=device)
+for step in range(40):
+    optimizer.zero_grad()
+    y = net(data[4 * step : 4 * step + 4])
+{body}
+    loss.backward()
+    optimizer.step()
+"""
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+def training(device, body):
+    return START.format(device=device, body=textwrap.indent(textwrap.dedent(body), "    "))
+
+
+@on_each_device
+def test_a_repeated_call_that_fails_on_its_values(device, tmp_path):
+    body = """
+        loss = y.repeat_interleave(torch.full((4,), 1 - 2 * (step == 30), device=device), 0, output_size=4).sum()
+        loss.item()  # or the script may end before a GPU reports the error
+    """
+    done = run_source(tmp_path, training(device, body))
+    assert done.report["verdict"] == "reproduced"
+    assert "repeat_interleave" in done.code
+    assert done.report["original"]["ops"] > 5  # the calls before it in that step
+
+
+@on_each_device
+def test_a_new_call_keeps_its_link_to_a_skipped_one(device, reduce_op):
+    body = """
+        if step == 30:
+            y.mul_(2)
+        loss = y.sum()
+    """
+    code = reduce_op(training(device, body)).code
+    assert "sigmoid" in code and "mul_" in code
+
+
+@on_each_device
+def test_the_node_at_which_an_unwatched_backward_pass_stopped_is_named(device, tmp_path):
+    body = """
+        z = F.max_pool1d(y, 2)
+        z.register_hook(lambda gradient: torch.ones(3).view(2) if step == 30 else None)
+        loss = z.square().sum()
+    """
+    (tmp_path / "train.py").write_text(training(device, body))
+    minrepro("trace", "train.py", cwd=tmp_path, out="crash.minrepro")
+    show = "from minrepro.model import archive, recording\nr = archive.read('crash.minrepro', recording.Recording)"
+    show += "\nprint(r.event(r.culprit).call.target, r.failure.phase)"
+    target, phase = python("-c", show, cwd=tmp_path).stdout.split()
+    assert (target, phase) == ("max_pool2d_with_indices_backward", "backward")
+
+
+@on_each_device
+def test_a_repeated_step_is_not_written(device, tmp_path):
+    body = """
+        loss = F.scaled_dot_product_attention(y, y, y).square().mean() * (1 + step / 100)
+        print(torch.overrides._get_current_function_mode().tracer.journal._ring._written)
+    """
+    (tmp_path / "train.py").write_text(training(device, body))
+    written = [int(line) for line in minrepro("trace", "train.py", cwd=tmp_path).stdout.split()]
+    assert written[-1] - written[-10] < 100 < written[5] - written[4]
+
+
+@pytest.mark.slow
+@on_each_device
+def test_skipping_changes_no_loss(device, tmp_path):
+    script = FIXTURES / "healthy" / "torch_long_loops.py"
+    plain, traced = python(script, device, cwd=tmp_path), minrepro("trace", script, device, cwd=tmp_path)
+    assert plain.returncode == 0, plain.stderr
+    assert (traced.status, traced.stdout) == (0, plain.stdout), traced.stderr
+    assert "tracer met a problem" not in traced.stderr

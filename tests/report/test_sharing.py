@@ -1,0 +1,74 @@
+"""What is meant to be shared holds no secret, and no text in it can act."""
+
+import ast
+import json
+import os
+import socket
+import zipfile
+
+from helpers import minrepro
+
+from minrepro.model.failure import Failure
+from minrepro.model.redaction import Redactor
+from minrepro.model.report import Note, Report, Verified
+from minrepro.report.header import docstring
+from minrepro.report.issue import MAX_CHARACTERS, issue_text
+
+TOKENS = {"environment": "env_s3cr3t_4f9a17c2", "argument": "arg_s3cr3t_77b0d1e5", "nearby": "hf_" + "Zq" * 17}
+SOURCE = f"""
+import os, sys, torch
+print("logging in with", os.environ["TRACKER_TOKEN"], sys.argv, file=sys.stderr)
+try:
+    torch.ones(5, 4).view(3)
+except RuntimeError as error:
+    error.args = (f"{{error}}\\nas {{os.environ['TRACKER_TOKEN']}} {{sys.argv}} {TOKENS["nearby"]} in {{os.path.expanduser('~')}}/runs",)
+    raise
+"""
+
+
+def test_a_planted_token_is_in_no_shareable_file(tmp_path):
+    (folder := tmp_path / "mes modèles").mkdir()
+    (folder / "entraîne.py").write_text(SOURCE)
+    arguments = ("entraîne.py", "--api-key", TOKENS["argument"])
+    options = {
+        "cwd": folder,
+        "env": {"TRACKER_TOKEN": TOKENS["environment"], "XLA_FLAGS": TOKENS["environment"], "LC_ALL": "C"},
+    }
+    done = minrepro("run", "--json", *arguments, **options)
+    assert json.loads(done.stdout)["verdict"] == "reproduced"
+    minrepro("trace", *arguments, out="crash.minrepro", **options)
+    with zipfile.ZipFile(folder / "crash.minrepro") as recording:
+        shared = [recording.read("recording.json").decode(), *(path.read_text() for path in done.out.iterdir())]
+    assert len(shared) == 4
+    for text in shared:
+        for private in (*TOKENS.values(), str(tmp_path), os.path.expanduser("~") + "/"):
+            assert private not in text
+
+
+def test_redaction(monkeypatch):
+    monkeypatch.setattr(socket, "gethostname", lambda: "node17.cluster.example")
+    monkeypatch.setenv("LOGNAME", "ada")
+    text = "ada@node17: /gpfs/home/ada/x.py /opt/e/lib/site-packages/torch/a.py /scratch/ada/y https://u:pw@h/ adapter"
+    expected = "<user>@<host>: ~/x.py .../site-packages/torch/a.py /scratch/<user>/y https://<redacted>@h/ adapter"
+    assert Redactor().text(text) == expected
+
+
+def test_an_error_message_stays_text():
+    hostile = '"""\nimport os\n```\n\x1b[2J@everyone <img src=x> \\'
+    report = Report(
+        "reproduced", Failure("exception", "E", hostile + "x" * 200_000), "torch", findings=(Note(hostile),) * 999
+    )
+    assert len(ast.parse(docstring(report.failure.title, hostile, "")).body) == 1
+    issue = issue_text(report, "pass", None)
+    assert len(issue) <= MAX_CHARACTERS
+    assert "\x1b" not in issue
+    assert "````\nE: " in issue
+    assert "\\@everyone \\<img" in issue
+
+
+def test_a_crash_is_quoted_from_the_reproducer_and_not_from_the_model():
+    failure = Failure("signal", "SIGABRT", "Check failed: n <= 3 %conv = f32[16,48,3]")
+    printed = "F0000 00:00:1.2 77 conv.cc:9] Check failed: n <= 3 %conv = f32[1,1,2]\n*** stack trace"
+    report = Report("reproduced", failure, "jax", verified=Verified(3, 3, failure.title, printed))
+    issue = issue_text(report, "pass", None)
+    assert "f32[1,1,2]" in issue and "f32[16,48,3]" not in issue
