@@ -105,7 +105,9 @@ class Investigation:
     def _guesses(self, given: Iterable[ProgramGuess] | None) -> Iterator[ProgramGuess]:
         recording = self._recording
         guesses = self._framework.guesses(recording, self._symptom.is_raised) if given is None else given
-        yield from (guess for guess in guesses if guess.program.calls)
+        for guess in guesses:
+            if guess.program.calls:
+                yield replace(guess, program=self._symptom.with_sound_inputs(guess.program))
         if (env := {**recording.env, **recording.device_env}) and self._symptom.ends_run:
             yield Guess("a trivial op under the run's variables", self._framework.trivial_program(self._wants_gpu, env))
 

@@ -42,6 +42,7 @@ class Programs(ProgramSubject):
         self._symptom = symptom
         self._trials = trials
         self._op: str | None = None
+        self._checks_gradient = False
         self._was_well_formed = False
         self._was_valid: Future[bool] | None = None
         self._observes_in = Isolation.FORK
@@ -62,6 +63,7 @@ class Programs(ProgramSubject):
 
     def start_from(self, guess: ProgramGuess) -> None:
         self._op = guess.op
+        self._checks_gradient = self._symptom.checks_values and guess.program.calls[-1].sink
         self._was_well_formed = self.framework.is_well_formed(guess.program)
         self._was_valid = self._trials.threads.start(self._is_accepted_elsewhere, guess.program)
 
@@ -73,11 +75,15 @@ class Programs(ProgramSubject):
         return self._observes_in
 
     def admits(self, case: Program) -> bool:
+        if self._checks_gradient and not case.calls[-1].sink:  # a wrong result is another bug than a wrong gradient
+            return False
         has_op = self._op is None or any(family_of(call) == self._op for call in case.calls)
         return has_op and (not self._was_well_formed or self.framework.is_well_formed(case))
 
     def is_valid(self, case: Program) -> bool:
         """A candidate must be a valid call if the first Program was, which is found out beside the first trials."""
+        if self._symptom.with_sound_inputs(case).inputs != case.inputs:
+            return False
         must_be_valid = self._was_valid is not None and self._was_valid.result()
         return not must_be_valid or self._is_accepted_elsewhere(case)
 

@@ -17,7 +17,7 @@ def all_kinds() -> list[type[Symptom]]:
     """Return the symptoms of this package's files, each before those that it refines."""
     modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}."))
     classes = (item for module in modules for item in vars(module).values() if inspect.isclass(item))
-    kinds = dict.fromkeys(item for item in classes if issubclass(item, Symptom) and not inspect.isabstract(item))
+    kinds = dict.fromkeys(item for item in classes if issubclass(item, Symptom) and hasattr(item, "kind"))
     return sorted(kinds, key=lambda kind: -len(kind.__mro__))
 
 

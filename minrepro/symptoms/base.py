@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from minrepro.frameworks.writer import Writer
 from minrepro.model.failure import Failure
+from minrepro.model.program import Program
 from minrepro.model.report import Note, Verified
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.trials.outcome import Isolation, Outcome
@@ -84,6 +85,10 @@ class Symptom(abc.ABC):
     def check_lines(self, writer: Writer) -> list[str]:
         """Return the script after its imports, with whatever it takes to show the failure."""
         return writer.plain_lines()
+
+    def with_sound_inputs(self, program: Program) -> Program:
+        """Return the program without input values that would trip its check whatever the calls do."""
+        return program
 
     def title(self, shown: Failure) -> str:
         """Return the first line of a script. `shown` is worded as that script fails, and names the op."""

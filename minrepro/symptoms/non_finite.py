@@ -2,13 +2,30 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from minrepro.frameworks.writer import Writer
+from minrepro.model.program import Program
+from minrepro.model.tensor import Tensor, Values
 from minrepro.model.report import Note
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.base import Opinions
 from minrepro.symptoms.own_check import OwnCheck
+
+
+def _without_non_finite(tensor: Tensor, keeps_infinity: bool) -> Tensor:
+    values = tensor.values
+    if not tensor.is_float or values.kind not in ("data", "constant"):
+        return tensor
+    with np.errstate(over="ignore"):  # a rounded constant may be too large for its dtype
+        array = values.data.array if values.data else np.array(values.number, "e" if tensor.dtype == "float16" else "d")
+    is_spoilt = np.isnan(array) if keeps_infinity else ~np.isfinite(array)
+    if not is_spoilt.any():
+        return tensor
+    return replace(tensor, values=Values.recorded(np.where(is_spoilt, 0, array)) if values.data else Values())
 
 
 class NonFinite(OwnCheck):
@@ -33,6 +50,11 @@ class NonFinite(OwnCheck):
                 lambda value: f'assert {writer.all_finite.format(value)}, "{what} is not finite"'
             )
         return writer.checked_lines(lambda value: f'assert not {writer.any_nan.format(value)}, "{what} has a NaN"')
+
+    def with_sound_inputs(self, program: Program) -> Program:
+        """The call's operands were sound when it ran. A weight may have been spoilt by the time that it was saved."""
+        keeps_infinity = program.check is not None and program.check.kind != "finite"
+        return program.map_inputs(lambda tensor: _without_non_finite(tensor, keeps_infinity))
 
     def cause(self, opinions: Opinions) -> tuple[Note, ...]:
         if opinions.cpu:

@@ -156,7 +156,7 @@ def last_events_of(path):
     """So that the damage falls on what a reduction reads."""
     document = document_of(path)
     content = document["content"]
-    content["events"], content["earlier"] = content["events"][-2:], []
+    content.update(events=content["events"][-2:], earlier=[], values={})
     content["graphs"] = {key: content["graphs"][key] for event in content["events"] if (key := event.get("graph"))}
     return json.dumps(document)
 

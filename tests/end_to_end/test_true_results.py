@@ -27,6 +27,7 @@ def test_only_the_scripts_own_assertion_shows_a_nan(tmp_path):
     done = minrepro("run", "--nan", VERDICTS / "nan_padding_index.py", cwd=tmp_path)
     assert done.report["verdict"] == "reproduced"
     assert done.rerun().stderr.splitlines()[-1] == "AssertionError: a gradient is not finite"
+    assert "inf" not in done.code.replace("finite", "")
 
 
 def test_check_takes_no_other_assertion_for_a_scripts_own(tmp_path):

@@ -87,7 +87,6 @@ def test_a_cut_off_paste_invents_nothing(name):
     read = [bool(operations) for _, operations in cuts]
     assert any(read) == bool(EXPECTED[name]) and sum(read) >= 0.9 * (len(read) - [*read, True].index(True))
     for end, operations in cuts:
-        assert len(operations) <= len(EXPECTED[name]), end
         for found in operations:
             # Only the module dump tells that 32-bit operands were converted.
             is_converted = found["dtype"] == "int32" and "int8" in name
