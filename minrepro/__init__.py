@@ -13,7 +13,7 @@ __all__ = ["Result", "UsageError", "minimize"]
 
 
 def __getattr__(name: str) -> object:
-    """Imported on first use, so that the command line starts at once."""
+    """Import a public name on first use, so that the command line starts at once."""
     if name not in __all__:
         raise AttributeError(f"module 'minrepro' has no attribute {name!r}")
     return getattr(importlib.import_module("minrepro.api"), name)

@@ -57,7 +57,7 @@ def _of_error(process: Process, error: RaisedError) -> Blame:
 
 
 def _quoted_error(messages: list[str], processes: list[Process]) -> Blame | None:
-    """An op's error that reached the end of the run as text: from a worker process, or through TorchScript."""
+    """Return an op's error that reached the end of the run as text: from a worker process, or through TorchScript."""
     errors = [(process, error) for process in processes for error in process.records.errors]
     for process, error in sorted(errors, key=lambda pair: -pair[1].time):
         line = headline(error.message)
@@ -145,7 +145,7 @@ def is_peer_lost(failure: Failure) -> bool:
 
 
 def find_blames(run: Run, pattern: str | None = None) -> list[Blame]:
-    """One for each process that failed, the first real failure first. Empty if the command did not fail."""
+    """Return one for each process that failed, the first real failure first. It is empty if none did."""
     processes = Process.all_in(run.journal)
     if not (run.journal / layout.STOP).exists():
         if pattern is not None and (line := matching_line(pattern, run.stderr)) is not None:  # after the last op
@@ -181,13 +181,15 @@ def _full_message(failure: Failure, run: Run) -> str:
 
 
 def _variables(description: ProcessDescription) -> dict[str, str]:
-    """As they were at import. XLA reads its flags only at the first computation, so a script may set them later."""
+    """Return the variables as they were at import, but XLA's flags as they are now: it reads those only when it first
+    computes.
+    """
     late = {name: value for name, value in description["late_env"].items() if name == "XLA_FLAGS"}
     return {**description["env"], **late}
 
 
 def make_recording(blame: Blame, run: Run) -> Recording | None:
-    """None where no framework stands behind the failure."""
+    """Return the recording, or None where no framework stands behind the failure."""
     process = blame.process
     if process is None or not blame.in_framework or not process.description["frameworks"]:
         return None

@@ -13,7 +13,7 @@ from minrepro.model.errors import UsageError
 
 
 def find_python(name: str | None) -> str:
-    """The named interpreter, or that of the active environment."""
+    """Return the named interpreter, or that of the active environment."""
     if name is not None:
         found = shutil.which(name)
         if found is None:

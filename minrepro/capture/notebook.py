@@ -38,7 +38,7 @@ def _cell(source: str) -> str:
 
 
 def as_script(command: Command, scratch: Path) -> Command:
-    """Any other command comes back as it is."""
+    """Return a command that runs a notebook's cells as a script. Any other command comes back as it is."""
     path = command.script
     if path is None or path.suffix != ".ipynb":
         return command

@@ -77,7 +77,7 @@ class Process:
 
     @cached_property
     def fatal_signal(self) -> tuple[str, float] | None:
-        """The signal's name and time. A launcher hides the exit status, but the fault handler saw it."""
+        """Return the signal's name and time. A launcher hides the exit status, but the fault handler saw it."""
         heading = re.match(r"Fatal Python error: (.*)", self._text(layout.FAULT))
         name = heading and next((name for text, name in _SIGNAL_NAMES.items() if text in heading.group(1)), None)
         return (name, (self.folder / layout.FAULT).stat().st_mtime) if name else None

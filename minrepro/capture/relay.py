@@ -17,7 +17,7 @@ _LAST_OUTPUT_S = 2.0  # a process that the command left behind may never stop wr
 
 
 def _open_channel() -> tuple[int, int]:
-    """A terminal where the user has one, so that progress bars and colours behave as they always do."""
+    """Return a terminal where the user has one, so that progress bars and colours behave as they always do."""
     if not os.isatty(2):
         return os.pipe()
     import fcntl
@@ -69,7 +69,7 @@ class Relay:
                 self._rest()
 
     def _rest(self) -> None:
-        """At the end of the file. It is emptied now and then, so that a long run does not fill the disk."""
+        """Wait at the end of the file. It is emptied now and then, so that a long run does not fill the disk."""
         self._ending.wait(0.02)
         if _FILE_LIMIT_BYTES < os.lseek(self._reader, 0, os.SEEK_CUR) == os.fstat(self._reader).st_size:
             os.ftruncate(self._reader, os.lseek(self._reader, 0, os.SEEK_SET))

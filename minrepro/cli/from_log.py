@@ -13,7 +13,7 @@ from minrepro.model.messages import printable
 
 
 def _read(file: str) -> str:
-    """Before signals are taken over, so that Ctrl-C ends a wait for standard input."""
+    """Read the log before signals are taken over, so that Ctrl-C ends a wait for standard input."""
     from minrepro.logs.paste import read_text
 
     name = "Standard input" if file == "-" else printable(file)

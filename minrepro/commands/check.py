@@ -53,7 +53,7 @@ def _ending(outcome: Outcome, symptoms: Sequence[Symptom]) -> Ending:
 
 
 def _cudnn_variables(folder: Path) -> dict[str, str]:
-    """Preloaded as well: a framework finds its own cuDNN by a path that is built into it."""
+    """Return variables that also preload this cuDNN: a framework finds its own by a path that is built into it."""
     found = sorted([*folder.glob("libcudnn.so.[0-9]"), *folder.glob("lib/libcudnn.so.[0-9]")])
     if not found:
         raise UsageError(f"--cudnn: there is no libcudnn.so.N in {folder}.")
@@ -88,6 +88,6 @@ def check(script: Path, pythons: Sequence[str], cudnn: Path | None, budget: Budg
 
 
 def exit_code(rows: Sequence[Row]) -> int:
-    """As `git bisect run` expects."""
+    """Return the status that `git bisect run` expects."""
     endings = {row.outcome for row in rows}
     return 1 if "same failure" in endings else 125 if "other failure" in endings else 0

@@ -69,7 +69,7 @@ class Options:
 
     @property
     def watched(self) -> type[Symptom] | None:
-        """The symptom that an option asks for, if any."""
+        """Return the symptom that an option asks for, if any."""
         return next(iter(asked_for(vars(self))), None)
 
     def for_probe(self) -> ProbeOptions:

@@ -61,7 +61,7 @@ def safe_guesses(
 
 
 def _local_environment(recording: Recording, python: str) -> tuple[dict[str, object], list[Note]]:
-    """This machine, and how it differs from the recorded one."""
+    """Return this machine, and how it differs from the recorded one."""
     interpreter, name, there = Interpreter.inspect(python), recording.framework, recording.environment
     pinned = version_of(there.get(name))
     install = f"pip install {name}=={pinned}" if pinned else f"pip install {name}"

@@ -36,7 +36,10 @@ def _local_disk() -> Path:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Raises BlockingIOError if another process holds it. The lock goes with its holder, however that ends."""
+    """Lock a folder, or raise BlockingIOError if another process has.
+
+    The lock goes with its holder, however that ends.
+    """
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         try:

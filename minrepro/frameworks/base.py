@@ -42,7 +42,7 @@ _FAMILIES = {
 
 
 def family_of(call: Call) -> str:
-    """The kernel family: equal across ranks, spellings, and a forward op and its gradient."""
+    """Return the kernel family: equal across ranks, spellings, and a forward op and its gradient."""
     name = call.name.lower().strip("_")
     return next((family for family, words in _FAMILIES.items() if any(w in name + "_" for w in words)), name)
 
@@ -91,7 +91,7 @@ class Framework(Rules, abc.ABC):
 
     @abc.abstractmethod
     def whole_step(self, recording: Recording) -> Program:
-        """The step that failed, as a measure of where the reduction started."""
+        """Return the step that failed, as a measure of where the reduction started."""
 
     @abc.abstractmethod
     def smoke_test(self, on_gpu: bool) -> str:
@@ -124,24 +124,24 @@ class Framework(Rules, abc.ABC):
         return False
 
     def shape_only(self, program: Program) -> Script | None:
-        """A script that checks the forward calls without running a kernel."""
+        """Return a script that checks the forward calls without running a kernel."""
         return None
 
     def is_well_formed(self, program: Program) -> bool:
-        """False if an op that does not check its operands was given ones that its documentation forbids."""
+        """Return False if an op that does not check its operands was given ones that its documentation forbids."""
         return True
 
     def on_cpu(self, program: Program) -> Program:
         return on_cpu(program)
 
     def attachments(self, program: Program, phase: str | None) -> dict[str, Script]:
-        """Files that maintainers ask for, each with the script that prints it."""
+        """Return files that maintainers ask for, each with the script that prints it."""
         return {}
 
     def libraries(self, program: Program) -> list[str]:
-        """Other installed packages whose own kernels the program calls."""
+        """Return other installed packages whose own kernels the program calls."""
         return []
 
     def phase_in(self, program: Program, output: str) -> str | None:
-        """The phase in which a trial failed, if its traceback tells."""
+        """Return the phase in which a trial failed, if its traceback tells."""
         return None

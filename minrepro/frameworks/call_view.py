@@ -39,7 +39,7 @@ class CallView:
         return value
 
     def integers(self, name: str, count: int, default: int | None = None) -> Shape:
-        """An argument that is one integer, or one for each of `count` axes."""
+        """Return an argument that is one integer, or one for each of `count` axes."""
         value = self.call.get(name, default)
         items = value if isinstance(value, tuple) else (value,)
         numbers = tuple(item for item in items if type(item) is int)

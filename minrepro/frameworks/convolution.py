@@ -38,7 +38,7 @@ class Convolution:
         return self.groups * self.out_per_group
 
     def _room(self) -> Shape:
-        """How far the kernel can move along each axis."""
+        """Return how far the kernel can move along each axis."""
         axes = zip(self.size, self.low, self.high, self.kernel, self.dilation)
         return tuple(size + low + high - (kernel - 1) * dilation - 1 for size, low, high, kernel, dilation in axes)
 
@@ -58,7 +58,7 @@ class Convolution:
 def convolution_parameters(
     conv: Convolution, build: Callable[[Convolution], Program | None], transposed: bool = False
 ) -> Iterator[SizeParameters]:
-    """Once with the input's size as a parameter, and once with the output's, which moves kernel and input together."""
+    """Yield the sizes twice: with the input's size, and with the output's, which moves kernel and input together."""
     axes = spatial_names(len(conv.size))
     fields = [name for name in _PER_AXIS if name != "high" or conv.low != conv.high]
     labels = {name: [_LABELS.get(name, name + " {}").format(axis) for axis in axes] for name in fields}

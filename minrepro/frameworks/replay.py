@@ -36,7 +36,7 @@ def link(events: Iterable[Event], recording: Recording) -> Program:
 
 
 def feeding(events: Sequence[Event], last: Event, depth: int | None = None) -> list[Event]:
-    """`last` and the events that wrote to the storage of its operands, up to `depth` of them."""
+    """Return `last` and the events that wrote to the storage of its operands, up to `depth` of them."""
     needed, found = {operand.storage for operand in last.operands}, [last]
     for event in reversed(events):
         if depth is not None and len(found) > depth:

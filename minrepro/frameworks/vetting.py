@@ -73,7 +73,7 @@ def _well_typed(program: Program) -> Program:
 
 
 def vetted(framework: Framework, program: Program, libraries: Collection[str] = ()) -> tuple[Program, set[str]]:
-    """The program without the calls that are not allowed, and the targets of those. Raises ValueError on nonsense."""
+    """Return the program without the calls that are not allowed, and their targets. Nonsense raises ValueError."""
     program = _well_typed(program)
     for tensor in program.tensors.values():
         if max(tensor.elements, tensor.storage_elements) * tensor.item_bytes > MAX_TENSOR_BYTES:

@@ -37,7 +37,7 @@ _SHORT_NAME_OF = {long: short for short, longs in _SHORT_NAMES.items() for long 
 
 
 def quoted(text: str) -> str:
-    """A string literal, whatever the text holds."""
+    """Return a string literal, whatever the text holds."""
     literal = ascii(text)
     return f'"{literal[1:-1]}"' if literal[0] == "'" and '"' not in literal else literal
 
@@ -95,15 +95,18 @@ class Writer(abc.ABC):
 
     @abc.abstractmethod
     def tensor(self, tensor: Tensor, name: str) -> str:
-        """An expression that makes an input."""
+        """Return an expression that makes an input."""
 
     @abc.abstractmethod
     def call(self, call: Call) -> str:
-        """An expression, in parentheses if it is an operator; or a statement, if the call has no result."""
+        """Return an expression, in parentheses if it is an operator; or a statement, if the call has no result."""
 
     @abc.abstractmethod
     def apply_region(self, region: Region, body: Body, lines: list[str]) -> str:
-        """An expression that runs `body` under the region and yields what it returns. May add to `lines`."""
+        """Return an expression that runs `body` under the region and yields what it returns.
+
+        This may add to `lines`.
+        """
 
     @abc.abstractmethod
     def plain_lines(self) -> list[str]:
@@ -118,7 +121,7 @@ class Writer(abc.ABC):
         """Return the same, run on the GPU and on the CPU, and then an assertion on their values, `got` and `want`."""
 
     def context(self, region: Region) -> str | None:
-        """The context manager of a region that is a `with` block and not a function."""
+        """Return the context manager of a region that is a `with` block and not a function."""
         return None
 
     def literal(self, value: Value) -> str:
@@ -141,7 +144,7 @@ class Writer(abc.ABC):
         return ", ".join(positional + named)
 
     def data(self, data: Data, name: str) -> str:
-        """A short list, or an array from a file beside the script."""
+        """Return a short list, or an array from a file beside the script."""
         if data.array.size <= MAX_LITERAL_ELEMENTS and data.array.size:
             return _list_text(data.array.tolist(), str(data.array.dtype))
         self.files[f"{name}.npy"] = data
@@ -154,7 +157,7 @@ class Writer(abc.ABC):
         return name
 
     def function(self, parameters: Sequence[str], inner: Sequence[str], returned: str, lines: list[str]) -> str:
-        """A lambda if it is short, or else a `def` added to `lines`."""
+        """Return a lambda if it is short, or else a `def` added to `lines`."""
         if not inner and len(returned) <= _LAMBDA_WIDTH:
             return f"lambda {', '.join(parameters)}: {_unbracketed(returned)}".replace("lambda :", "lambda:")
         name = self.new_name("f")
@@ -167,7 +170,7 @@ class Writer(abc.ABC):
         return name
 
     def role(self, call: Call, arg: Arg) -> str | None:
-        """The short name for an input that is this argument."""
+        """Return the short name for an input that is this argument."""
         return _SHORT_NAME_OF.get(arg.name or "")
 
     def _declare(self, name: str) -> str:
@@ -282,7 +285,7 @@ def _bare(text: str, value: Value) -> str:
 
 
 def _unbracketed(expression: str) -> str:
-    """Without the parentheses that an operator was given in case it became an operand."""
+    """Remove the parentheses that an operator was given in case it became an operand."""
     if not expression.startswith("(") or not expression.endswith(")") or '"' in expression or "'" in expression:
         return expression
     depth = 0

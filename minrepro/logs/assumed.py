@@ -39,7 +39,7 @@ class Completed:
 
     @property
     def gradients(self) -> tuple[bool, bool]:
-        """Whether that of the input, and that of the filter, is computed."""
+        """Say whether the gradient of the input, and that of the filter, is computed."""
         direction, can = self.logged.direction, "float" in self.dtype or "complex" in self.dtype
         return can and direction in ("input_grad", None), can and direction in ("weight_grad", None)
 

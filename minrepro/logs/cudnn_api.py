@@ -70,7 +70,7 @@ def _record(packed: str, start: int) -> str:
 
 
 def _headless(packed: str) -> str | None:
-    """The convolution's record that a paste begins in the middle of."""
+    """Return the convolution's record that a paste begins in the middle of."""
     first = packed.find("Desc:type=")
     if first < 0 or "()called:" in packed[:first] or _BACKEND.search(packed, 0, first):
         return None

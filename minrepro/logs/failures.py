@@ -22,7 +22,7 @@ _MAX_CANDIDATES = 200
 
 
 def _exceptions(paste: Paste) -> list[Failure]:
-    """The last first."""
+    """Return the exceptions of the log, the last first."""
     lines = paste.lines
     starts = {line: found for line in paste.distinct_lines if (found := _EXCEPTION.match(line))}
     places = [index for index, line in enumerate(lines) if line in starts][-_MAX_CANDIDATES:]

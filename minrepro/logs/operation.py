@@ -48,11 +48,11 @@ class Operation:
 
     @property
     def rank(self) -> int | None:
-        """The number of spatial axes."""
+        """Return the number of spatial axes."""
         return next((len(sizes) for name in PER_AXIS if isinstance(sizes := getattr(self, name), tuple)), None)
 
     def described(self) -> dict[str, Any]:
-        """An item of `operations` in report.json."""
+        """Return an item of `operations` in report.json."""
         present = {name: getattr(self, name) for name in _WHERE_PRESENT if getattr(self, name) is not None}
         return {"op": "conv", "pass": self.direction, **{name: getattr(self, name) for name in _ALWAYS}, **present}
 
@@ -61,7 +61,7 @@ class Operation:
         return [name for name, value in self.described().items() if value is None]
 
     def with_shapes(self, x: Shape | None, w: Shape | None, y: Shape | None) -> Operation:
-        """From input, filter and output in channels-first order, any of which may be lost."""
+        """Fill in the sizes from input, filter and output in channels-first order, any of which may be lost."""
         x, w, y = (shape if shape and len(shape) > 2 else None for shape in (x, w, y))
         groups = self.groups or (x[1] // w[1] if x and w and w[1] > 0 and x[1] % w[1] == 0 else None)
         return replace(
@@ -76,7 +76,7 @@ class Operation:
         )
 
     def sound(self) -> Operation:
-        """Without the values that no convolution has, which are what damage to the text leaves."""
+        """Drop the values that no convolution has, which are what damage to the text leaves."""
         lost: dict[str, Any] = {name: None for name in COUNTS if (getattr(self, name) or 0) < 1}
         for name in PER_AXIS:
             sizes = getattr(self, name)
@@ -87,7 +87,7 @@ class Operation:
         return replace(self, **lost)
 
     def smallest_input(self) -> Shape | None:
-        """The smallest input that gives the output. It is the only one where all strides are 1."""
+        """Return the smallest input that gives the output. It is the only one where all strides are 1."""
         if not (self.output_size and self.kernel and self.stride and self.dilation and isinstance(self.padding, tuple)):
             return None
         axes = zip(self.output_size, self.kernel, self.stride, self.dilation, self.padding)

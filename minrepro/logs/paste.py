@@ -69,7 +69,7 @@ class Paste:
 
     @cached_property
     def lines(self) -> list[str]:
-        """As they were before the terminal wrapped them, without cuDNN's endless time stamps."""
+        """Return the lines as they were before the terminal wrapped them, without cuDNN's endless time stamps."""
         return [line[:_MAX_LINE] for line in _rejoined(self.text.split("\n")) if not line.startswith("i! Time:")]
 
     @cached_property

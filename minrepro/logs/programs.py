@@ -58,7 +58,7 @@ def _options(**given: tuple[Value, Value]) -> list[Arg]:
 
 
 def _laid_out(shape: Shape, labels: str) -> Shape:
-    """From channels first to the order of XLA's letters."""
+    """Reorder a shape from channels first to the order of XLA's letters."""
     return tuple(shape[int(letter) + 2 if letter.isdigit() else letter in "fi"] for letter in labels)
 
 
@@ -165,7 +165,7 @@ def _tensorflow(operation: Completed) -> Program:
 
 
 def programs(operation: Completed, framework: str) -> list[Program]:
-    """The plainest first. XLA may simplify a convolution with the constant gradient of a sum, so one is an input."""
+    """Return the spellings, the plainest first. XLA may simplify the constant gradient of a sum, so one is an input."""
     if framework == "jax":
         return [_jax(operation, dense) for dense in (False, True)[: 1 + any(operation.gradients)]]
     return [_torch(operation) if framework == "torch" else _tensorflow(operation)]

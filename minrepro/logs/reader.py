@@ -29,7 +29,7 @@ class Log:
 
 
 def _operations(packed: str) -> tuple[Operation, ...]:
-    """Each once. One that only repeats a part of another is a copy that was cut off."""
+    """Return each operation once. One that only repeats a part of another is a copy that was cut off."""
     seen: set[Operation] = set()
     by_facts: dict[frozenset[tuple[str, object]], Operation] = {}
     for operation in (operation for read in _FORMATS for operation in read(packed)):

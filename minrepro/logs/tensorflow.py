@@ -75,7 +75,7 @@ def _with_shapes(operation: Operation, image: str, kernel: str | None, is_depthw
 
 
 def _from_autotuner(found: re.Match[str]) -> Operation:
-    """A `ConvParametersProto`. It repeats a field for each axis, and does not name the pass."""
+    """Read a `ConvParametersProto`. It repeats a field for each axis, and does not name the pass."""
     given: dict[str, Shape] = {}
     for name, number in re.findall(r"([a-z_]+):([0-9]+)", found[0].partition("device_identifier")[0]):
         given[name] = given.get(name, ()) + integers(number)

@@ -54,7 +54,7 @@ class _Array:
     converts: str | None = None  # the instruction whose result this is a conversion of
 
     def in_order(self, labels: str, leading: str) -> Shape | None:
-        """Channels first. A `?` marks the axis that vectorised channels were split into."""
+        """Return the sizes with channels first. A `?` marks the axis that vectorised channels were split into."""
         if len(labels) != len(self.shape):
             return None
         sizes = dict(zip(labels, self.shape))
@@ -126,7 +126,7 @@ def _labels(call: re.Match[str]) -> tuple[str, str, str] | None:
 def _placed(
     base: Operation, direction: Direction, labels: tuple[str, str, str] | None, arrays: list[_Array | None]
 ) -> tuple[Operation, bool]:
-    """The operation if its two operands and result are those of this pass, and whether they then agree."""
+    """Return the operation if its two operands and result are those of this pass, and whether they then agree."""
     order = {"forward": (0, 1, 2), "input_grad": (2, 1, 0), "weight_grad": (0, 2, 1)}[direction]
     placed = [arrays[index] for index in order]
     dtype = next((array.dtype for array in arrays if array), None)

@@ -71,7 +71,7 @@ class Machine:
         self._wheels = interpreter.wheel_libraries()
 
     def _shadows(self) -> Iterator[tuple[str, str, Path]]:
-        """(variable, entry, file) for each file that the loader finds before the wheel's own."""
+        """Yield (variable, entry, file) for each file that the loader finds before the wheel's own."""
         for variable in ("LD_PRELOAD", "LD_LIBRARY_PATH"):
             for entry in _entries(variable):
                 for path in [Path(entry)] if variable == "LD_PRELOAD" else sorted(Path(entry).glob("libcu*.so*")):
@@ -115,7 +115,7 @@ class Machine:
                     yield Note(f"torch was built for {name} {built}, but {wheels[name]} is installed.", "library")
 
     def _cuda_major(self, framework: str) -> int | None:
-        """None for a build without CUDA. 0 where the metadata does not say which."""
+        """Return CUDA's major version: None for a build without it, and 0 where the metadata does not say which."""
         if framework == "torch":
             cuda = self._interpreter.torch_build().get("cuda")
             return int(cuda.partition(".")[0]) if cuda else None

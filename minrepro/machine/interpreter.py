@@ -59,12 +59,12 @@ class Interpreter:
         return ".".join(map(str, newest.release[:3])) if newest else None
 
     def wheel_libraries(self) -> dict[str, Path]:
-        """The CUDA libraries that NVIDIA's wheels brought, by file name."""
+        """Return the CUDA libraries that NVIDIA's wheels brought, by file name."""
         roots = {self.folders[name] for name in self.matching(r"nvidia-.*")}
         return {path.name: path for root in roots for path in root.glob("nvidia/*/lib/lib*.so*")}
 
     def torch_build(self) -> dict[str, str]:
-        """`cuda` and the like, from torch/version.py."""
+        """Return `cuda` and the like, from torch/version.py."""
         path = self.folders.get("torch", Path()) / "torch" / "version.py"
         text = path.read_text(errors="replace") if path.is_file() else ""
         return dict(re.findall(r"^(\w+)(?::.*?)? = '([^']*)'", text, re.MULTILINE))

@@ -30,7 +30,7 @@ _DTYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)")
 
 
 def write(path: Path, content: object, clean: Callable[[Any], Any] = lambda data: data) -> None:
-    """Atomically. `clean` sees the JSON before it is written."""
+    """Write the file atomically. `clean` sees the JSON before it is written."""
     arrays: list[Data] = []
 
     def store(data: Data) -> str:

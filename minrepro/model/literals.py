@@ -62,7 +62,7 @@ def leaves(value: Value) -> Iterator[Value]:
 
 
 def map_leaves(value: Value, change: Callable[[Value], Value]) -> Value:
-    """Visits leaves in the order of `leaves`."""
+    """Change each leaf, in the order of `leaves`."""
     if isinstance(value, tuple):
         return tuple(map_leaves(item, change) for item in value)
     if isinstance(value, Slice):

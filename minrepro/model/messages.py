@@ -54,7 +54,7 @@ _LINE_LIMIT = 600
 
 
 def printable(text: str) -> str:
-    """Text that cannot drive a terminal."""
+    """Return text that cannot drive a terminal."""
     return _CONTROL.sub("", _TERMINAL_CODES.sub("", text))
 
 
@@ -63,7 +63,7 @@ def without_log_prefix(line: str) -> str:
 
 
 def unwrapped(type_name: str, message: str) -> tuple[str, str]:
-    """The innermost error, where a message quotes the traceback of another."""
+    """Return the innermost error, where a message quotes the traceback of another."""
     inner = list(_INNER_ERROR.finditer(message)) if _WRAPPED.search(message) else []
     if inner:
         return inner[-1].group(1), message[inner[-1].end() :]
@@ -71,7 +71,7 @@ def unwrapped(type_name: str, message: str) -> tuple[str, str]:
 
 
 def headline(message: str) -> str:
-    """The first line that is not a wrapper, joined to the next if it only announces it."""
+    """Return the first line that is not a wrapper, joined to the next if it only announces it."""
     lines = [line[: _LINE_LIMIT * 4] for line in printable(message).splitlines()]
     telling = [_DECORATION.sub("", line).strip() for line in lines if not _WRAPPER_LINE.match(line)]
     telling = [line for line in telling if line] or [line.strip() for line in lines if line.strip()] or [""]
@@ -93,7 +93,7 @@ def error_codes(message: str) -> list[str]:
 
 
 def fatal_line(output: str) -> str:
-    """What native code said just before it ended the process, if anything."""
+    """Return what native code said just before it ended the process, if anything."""
     lines = (without_log_prefix(line[:4000]) for line in output.splitlines()[-400:] if _FATAL_LINE.search(line[:4000]))
     return next(lines, "")
 
@@ -112,7 +112,7 @@ def matching_line(pattern: str, output: str) -> str | None:
 
 
 def is_sticky(message: str) -> bool:
-    """Whether this error is reported by some later op, and leaves the device unusable."""
+    """Say whether this error is reported by some later op, and leaves the device unusable."""
     return _STICKY.search(message) is not None
 
 

@@ -116,7 +116,7 @@ class Program:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """Inputs and results by name."""
+        """Return inputs and results by name."""
         return {**self.inputs, **{result.name: result.tensor for call in self.calls for result in call.results}}
 
     @property
@@ -128,7 +128,10 @@ class Program:
         return any(tensor.device != "cpu" for tensor in self.tensors.values())
 
     def with_calls(self, calls: Iterable[Call]) -> Program:
-        """Other calls. A result that lost its producer becomes an input, and unused inputs go."""
+        """Return the Program with other calls.
+
+        A result that lost its producer becomes an input, and unused inputs go.
+        """
         kept = tuple(calls)
         produced = {result.name for call in kept for result in call.results}
         needed = (name for call in kept for name in call.operands if name not in produced)
@@ -155,7 +158,7 @@ class Program:
         return replace(self, calls=tuple(calls))
 
     def ancestors(self, index: int) -> list[int]:
-        """Indices of the calls that feed call `index`, and `index` itself."""
+        """Return indices of the calls that feed call `index`, and `index` itself."""
         needed, found = set(self.calls[index].operands), [index]
         for earlier in range(index - 1, -1, -1):
             if any(result.name in needed for result in self.calls[earlier].results):

@@ -10,7 +10,7 @@ Shape = tuple[int, ...]
 
 
 def dense_strides(shape: Shape, order: Shape | None = None) -> Shape:
-    """Strides without gaps, for `order` from the outermost axis to the innermost."""
+    """Return strides without gaps, for `order` from the outermost axis to the innermost."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
         strides[axis] = step
@@ -23,7 +23,7 @@ def channels_last_order(rank: int) -> Shape:
 
 
 def axis_order(shape: Shape, strides: Shape) -> Shape:
-    """Axes from outermost to innermost. Axes of size 1 tie, so the well-known order is tried first."""
+    """Return axes from outermost to innermost. Axes of size 1 tie, so the well-known order is tried first."""
     rank = len(shape)
     if rank >= 3 and strides == dense_strides(shape, channels_last_order(rank)):
         return channels_last_order(rank)
@@ -33,7 +33,7 @@ def axis_order(shape: Shape, strides: Shape) -> Shape:
 
 
 def restrided(shape: Shape, strides: Shape, new_shape: Shape, keep_gaps: bool = True) -> Shape:
-    """Strides for `new_shape` with the same order, broadcast axes and gaps."""
+    """Return strides for `new_shape` with the same order, broadcast axes and gaps."""
     result, old_extent, new_extent = [0] * len(shape), 1, 1
     for axis in reversed(axis_order(shape, strides)):
         if strides[axis]:
@@ -45,5 +45,5 @@ def restrided(shape: Shape, strides: Shape, new_shape: Shape, keep_gaps: bool = 
 
 
 def span(shape: Shape, strides: Shape) -> int:
-    """Elements of storage from the first element to the last."""
+    """Return elements of storage from the first element to the last."""
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))

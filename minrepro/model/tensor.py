@@ -119,7 +119,7 @@ class Tensor:
 
     @property
     def constant(self) -> float:
-        """The number of a constant recipe, as the kind of number that the dtype holds."""
+        """Return the number of a constant recipe, as the kind of number that the dtype holds."""
         return float(self.values.number) if self.is_float else int(self.values.number)
 
     @property
@@ -128,7 +128,7 @@ class Tensor:
         return max(int(bits.group()) // 8, 1) if bits else 1
 
     def resized(self, shape: Shape) -> Tensor:
-        """The same layout and values at another size. Another rank is contiguous."""
+        """Return the same layout and values at another size. Another rank is contiguous."""
         if shape == self.shape:
             return self
         strides = restrided(self.shape, self.strides, shape) if self.strides and len(shape) == self.rank else None

@@ -16,13 +16,13 @@ def is_float(value: Any) -> bool:
 
 
 def level(value: Any) -> int:
-    """0 if finite, 1 with an infinity, 2 with a NaN."""
+    """Return 0 if all is finite, 1 with an infinity, and 2 with a NaN."""
     array = np.asarray(value).astype(np.float64) if is_float(value) and np.size(value) else np.zeros(())
     return 0 if np.isfinite(array).all() else 1 + int(np.isnan(array).any())
 
 
 def non_finite_finding(op: str, made: int, given: int) -> tuple[str, dict[str, Any]]:
-    """The message and the check, from the levels of an op's results and operands."""
+    """Return the message and the check, from the levels of an op's results and operands."""
     message = f"{op} gives {'NaN' if made == 2 else 'an infinity'}{'' if given else ' on finite inputs'}"
     return message, {"kind": "not-nan" if given else "finite"}
 

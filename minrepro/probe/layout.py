@@ -56,7 +56,7 @@ DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS", "JAX_PLATFORM_NAME"
 
 
 def cuda_libraries(process: str = "self") -> List[str]:
-    """The files of CUDA, cuBLAS and cuDNN that a process has mapped."""
+    """Return the files of CUDA, cuBLAS and cuDNN that a process has mapped."""
     try:
         with open(f"/proc/{process}/maps", errors="replace") as file:
             paths = {line[line.index("/") :].strip() for line in file if "/libcu" in line}

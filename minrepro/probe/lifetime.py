@@ -22,6 +22,9 @@ def die_with(parent: int) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    """PARENT COMMAND...: become the command. The limits survive exec, and nothing else of ours does."""
+    """Become the command that follows the parent's process id.
+
+    The limits survive exec, and nothing else of ours does.
+    """
     die_with(int(arguments[0]))
     os.execvp(arguments[1], arguments[1:])

@@ -53,7 +53,7 @@ def without_probe_frames(traceback: TracebackType | None) -> TracebackType | Non
 
 
 def format_line(line: tuple[str, int] | None) -> str | None:
-    """Relative to the working directory, or the bare file name: a location never shows where a user lives."""
+    """Return the line relative to the working directory, or with a bare file name, which shows no home folder."""
     if line is None:
         return None
     try:

@@ -15,7 +15,7 @@ BUBBLEWRAP, LANDLOCK, AUDIT = "bubblewrap", "landlock", "audit"
 
 
 def confine(kind: str, writable: Sequence[str]) -> None:
-    """Raises if that fails, so that no script runs unconfined. Bubblewrap acts from outside, before we start."""
+    """Enter the sandbox or raise, so that no script runs unconfined. Bubblewrap acts from outside, before we start."""
     if kind == LANDLOCK:
         sandbox_landlock.confine(writable)
     elif kind == AUDIT:
@@ -31,7 +31,10 @@ def run_script() -> None:
 
 
 def main(arguments: list[str]) -> None:
-    """KIND WRITABLE...: run the script in the working folder, in a fresh interpreter."""
+    """Run the script of the working folder in a fresh interpreter.
+
+    The arguments are a sandbox and its writable folders.
+    """
     kind = arguments[0]
     die_with(os.getppid())
     confine(kind, arguments[1:])

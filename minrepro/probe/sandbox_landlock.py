@@ -39,7 +39,7 @@ def _call(function: str, *arguments: Any) -> int:
 
 
 def version() -> int:
-    """Of the kernel's Landlock interface, or 0 where it cannot be used."""
+    """Return the version of the kernel's Landlock interface, or 0 where it cannot be used."""
     try:
         return _call("syscall", _CREATE_RULESET, None, 0, _QUERY_VERSION) if os.uname().machine in _MACHINES else 0
     except OSError:

@@ -37,7 +37,7 @@ def _array(alias: str, value: Any) -> str:
 
 
 def _stand_in(value: Any, depth: int = 0) -> str:
-    """Source for an equal literal, or for a fresh tensor of the same shape. Raises where there is none."""
+    """Return source for an equal literal, or for a fresh tensor of the same shape, or raise where there is none."""
     kind = type(value)
     if value is None or kind in (bool, int) or (kind is float and math.isfinite(value)):
         return repr(value)

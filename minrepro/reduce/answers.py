@@ -26,15 +26,15 @@ class Judge(Protocol[T_contra]):
 
     @property
     def width(self) -> int:
-        """How many candidates are worth trying at once."""
+        """Say how many candidates are worth trying at once."""
 
     @property
     def patience(self) -> float:
-        """Seconds to wait for one trial before others are started beside it."""
+        """Say seconds to wait for one trial before others are started beside it."""
 
     @property
     def trial_count(self) -> int:
-        """How many trials have been started so far."""
+        """Say how many trials have been started so far."""
 
     def fails(self, case: T_contra) -> bool:
         """Say whether the case shows the failure. This is called from several threads."""

@@ -60,7 +60,7 @@ class OutputFolder:
 
     @staticmethod
     def claim(requested: Path | None, label: str, redactor: Redactor) -> OutputFolder:
-        """Done before the long run, so that a folder that cannot be used costs nothing."""
+        """Make or check the folder before the long run, so that one that cannot be used costs nothing."""
         top = requested or DEFAULT_PARENT
         made = [] if top.exists() else [top]
         try:
@@ -135,7 +135,7 @@ class OutputFolder:
 
     @property
     def resumable_path(self) -> Path | None:
-        """The folder's path, if `minrepro reduce` could go on from it."""
+        """Return the folder's path, if `minrepro reduce` could go on from it."""
         self._finish_saving()
         return self.path if any((self.path / name).exists() for name in (RESUME_RECORDING, RESUME_SOURCE)) else None
 

@@ -34,14 +34,14 @@ _LABELS = {
 
 
 def fenced(text: str, language: str = "") -> str:
-    """A fence longer than any run of backticks inside, so that the text cannot close it."""
+    """Return a fence longer than any run of backticks inside, so that the text cannot close it."""
     text = re.sub(r"`{20,}", "`" * 20, printable(text)).rstrip()
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall(r"`+", text))])
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def escaped(text: str) -> str:
-    """One line of text that Markdown leaves as it is, and that mentions no one."""
+    """Return one line of text that Markdown leaves as it is, and that mentions no one."""
     line = " ".join(printable(text).split())
     return re.sub(r"[\\`*<>\[\]!|~&#@]|(?<!\w)_|_(?!\w)", lambda match: "\\" + match.group(), line)
 
@@ -80,7 +80,7 @@ class _Parts:
 
 
 def _log(failure: Failure, verified: Verified) -> str:
-    """What the reproducer printed, where it ran. The original error would describe the user's own model."""
+    """Return what the reproducer printed, where it ran. The original error would describe the user's own model."""
     quoted = symptom_of(failure).quoted(verified)
     return _START_UP_LINE.sub("", quoted).strip() or ": ".join(filter(None, (failure.type, failure.message)))
 

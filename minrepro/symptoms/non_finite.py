@@ -9,8 +9,8 @@ import numpy as np
 
 from minrepro.frameworks.writer import Writer
 from minrepro.model.program import Program
-from minrepro.model.tensor import Tensor, Values
 from minrepro.model.report import Note
+from minrepro.model.tensor import Tensor, Values
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.base import Opinions
 from minrepro.symptoms.own_check import OwnCheck

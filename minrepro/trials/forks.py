@@ -55,7 +55,7 @@ class Worker:
         self._pid = message["pid"] if message["status"] is None else None
 
     def has_started(self) -> bool:
-        """Raises ParentGone if it never will."""
+        """Say whether the fork is ready, or raise ParentGone if it never will be."""
         while self._pid is None and self._has_message(0):
             self._read_start()
         return self._pid is not None
@@ -87,7 +87,10 @@ class Worker:
         return Outcome(reply["status"] or 0, read_output(log), time.monotonic() - started)
 
     def close(self, wait: bool = False) -> None:
-        """With `wait`, until the process is gone: the parent closes the channel when it has reaped it."""
+        """End the worker.
+
+        With `wait`, return only when it is gone: the parent closes the channel when it has reaped it.
+        """
         with self._channel, contextlib.suppress(ParentGone):
             while self._pid is None and self._has_message(_EXIT_S if wait else 0):
                 self._read_start()
@@ -115,7 +118,7 @@ class ForkParent:
             )
 
     def fork(self, opens_device: bool = False) -> Worker:
-        """Returns at once. The worker appears when the parent has finished its imports."""
+        """Return a worker at once. Its process appears when the parent has finished its imports."""
         ours, theirs = socket.socketpair()
         with theirs:
             try:

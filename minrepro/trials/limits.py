@@ -37,7 +37,7 @@ def usable_cpus() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that this machine, or the control group that we run in, can still give."""
+    """Return bytes that this machine, or the control group that we run in, can still give."""
     available = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError, IndexError):
         available = min(available, int(_control_group("memory.max")))
@@ -76,7 +76,7 @@ def supervise(
 
 
 def read_output(log: Path) -> str:
-    """Its start and end. The error comes first in a module dump, and last in a long log."""
+    """Return the start and the end of a log. The error comes first in a module dump, and last in a long log."""
     with log.open("rb") as file:
         head = file.read(_OUTPUT_BYTES)
         file.seek(max(file.tell(), log.stat().st_size - _OUTPUT_BYTES))

@@ -68,7 +68,7 @@ class Mirror:
         return mirror
 
     def build(self, root: Path) -> Path:
-        """Returns the working folder."""
+        """Make the mirror under `root`, and return its working folder."""
         working = root / self.working.relative_to(self.top)
         working.mkdir(parents=True)
         for path in self.folders:

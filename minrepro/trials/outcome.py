@@ -49,7 +49,10 @@ class Outcome:
 
     @cached_property
     def failures(self) -> tuple[Failure, ...]:
-        """A signal, or each printed exception, outermost first. It has a location if the script itself raised it."""
+        """Return a signal, or each printed exception, outermost first.
+
+        It has a location if the script itself raised it.
+        """
         if self.passed or self.cut_off:
             return ()
         if self.status < 0:
@@ -77,7 +80,7 @@ class Runner(Protocol):
 
     @property
     def ready(self) -> int:
-        """How many of those would not have to wait for a spare worker."""
+        """Say how many of those would not have to wait for a spare worker."""
 
     def expect(self, hint: Hint) -> None:
         """Start what such trials will need. This returns at once, and never changes an outcome."""

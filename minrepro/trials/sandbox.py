@@ -45,7 +45,7 @@ class Sandbox:
         return self.kind == AUDIT or sandbox_landlock.version() > 0
 
     def launcher(self, writable: Path) -> list[str]:
-        """What stands before the interpreter. The other sandboxes are entered from inside it."""
+        """Return what stands before the interpreter. The other sandboxes are entered from inside it."""
         return _bubblewrap(writable) if self.kind == BUBBLEWRAP else []
 
     def script_status(self, status: int) -> int:

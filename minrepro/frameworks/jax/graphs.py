@@ -77,7 +77,10 @@ class Lifter:
         return scope[atom["id"]]
 
     def _define(self, atoms: Sequence[dict[str, Any]], values: Sequence[Value], scope: dict[int, Value]) -> None:
-        """Aligned at the end, since control flow adds operands in front. A slice or stack of a scan is left open."""
+        """Bind atoms to values from the end, since control flow adds operands in front.
+
+        A scan's slice or stack stays open.
+        """
         for atom, value in zip(reversed(atoms), reversed(values)):
             shape = self._tensors[value.name].shape if isinstance(value, Ref) else ()
             if (
@@ -128,7 +131,7 @@ class Lifter:
         return self._program()
 
     def public(self, recorded: dict[str, Any]) -> Program | None:
-        """A call of a public function, as read from a traceback."""
+        """Return a call of a public function, as read from a traceback."""
 
         def value(data: Any) -> Value:
             if isinstance(data, dict) and "operand" in data:

@@ -41,7 +41,10 @@ def _programs(recording: Recording, event: Event) -> list[Program]:
 
 
 def _suspect_events(recording: Recording) -> list[Event]:
-    """The event that failed. An error that surfaced later may be from the last graphs that ran, or the largest."""
+    """Return the event that failed.
+
+    An error that surfaced later may be from the last graphs that ran, or the largest.
+    """
     if culprit := recording.event(recording.culprit):
         return [culprit]
     runs = list({e.graph: e for e in recording.events if e.graph in recording.graphs}.values())
@@ -55,7 +58,10 @@ def whole_step(recording: Recording) -> Program:
 
 
 def _suspects(program: Program, message: str) -> list[Call]:
-    """One heavy op of each kind. First those that the message speaks of, and then those with unusual operands."""
+    """Return one heavy op of each kind.
+
+    First those that the message speaks of, and then those with unusual operands.
+    """
 
     def kind(call: Call) -> tuple[object, ...]:
         operands = tuple((program.tensors[name].dtype, program.tensors[name].rank) for name in call.operands)
@@ -85,9 +91,10 @@ def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]
 
 def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
     for program in _programs(recording, event):
-        for call in _suspects(program, recording.failure.message) if len(program.calls) > 1 else ():
-            alone = program.with_calls([replace(call, regions=())])
-            yield Guess("a likely op alone", within(alone, "jit"), family_of(call))
+        if len(program.calls) > 1:
+            for call in _suspects(program, recording.failure.message):
+                alone = program.with_calls([replace(call, regions=())])
+                yield Guess("a likely op alone", within(alone, "jit"), family_of(call))
         whole = Guess("the whole computation", within(program, "jit"))
         yield whole
         yield from replay.on_other_values(whole, recording)

@@ -47,7 +47,7 @@ class Equation:
         return literal(self.params.get(name))
 
     def options(self, **defaults: Value) -> list[Arg]:
-        """The parameters that differ from these defaults. A number stands for a tuple of it."""
+        """Return the parameters that differ from these defaults. A number stands for a tuple of it."""
         values = {name: self.get(name) for name in defaults}
         return [
             Arg.option(name, value)
@@ -199,7 +199,7 @@ _RULES: dict[str, Callable[[Equation], Call]] = {
 
 
 def public_call(equation: Equation) -> Call | None:
-    """None where there is no public spelling. The results of such an equation become inputs."""
+    """Return the public call, or None where there is none. The results of such an equation become inputs."""
     try:
         return _rule_for(equation.primitive)(equation)
     except (Opaque, KeyError):

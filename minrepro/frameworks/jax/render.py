@@ -53,7 +53,7 @@ class JaxWriter(Writer):
         return f"{_MODULES.get(prefix, '')}{call.target.removeprefix(prefix)}({self.arguments(call.args)})"
 
     def _shorter(self, call: Call) -> Call:
-        """The same call as a person would write it."""
+        """Return the same call as a person would write it."""
         padding = call.get("padding")
         if isinstance(padding, tuple) and not any(leaves(padding)) and call.name != "pad":
             call = call.with_values(padding="VALID")
@@ -93,7 +93,7 @@ class JaxWriter(Writer):
         return name
 
     def _loop(self, kind: str, body: Body, lines: list[str]) -> str:
-        """Two turns that carry the body's own results."""
+        """Return two turns that carry the body's own results."""
         name = self._named(self.function(body.parameters, body.lines, body.returned, lines), lines)
         step = f"{name}({', '.join(body.parameters)})"
         if kind == "scan":

@@ -83,7 +83,7 @@ def _dot_labels(view: CallView) -> tuple[list[str], list[str]]:
 
 
 def _plainer_dots(view: CallView) -> Iterator[Program | None]:
-    """Any contraction as a product of vectors, of matrices, or of batches of matrices."""
+    """Yield any contraction as a product of vectors, of matrices, or of batches of matrices."""
     lhs, rhs = _dot_labels(view)
     sizes = {**dict(zip(rhs, view.shape("rhs"))), **dict(zip(lhs, view.shape("lhs")))}
     b, m, k, n = (math.prod(size for label, size in sizes.items() if label[0] == letter) for letter in "bric")

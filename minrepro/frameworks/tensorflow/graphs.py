@@ -31,7 +31,7 @@ class Graph:
     names: tuple[str, ...]  # of the node behind each call
 
     def named(self, mentions: Sequence[str]) -> list[int]:
-        """The calls that an error means. Inlining and rewriting put prefixes before a node's own name."""
+        """Return the calls that an error means. Inlining and rewriting put prefixes before a node's own name."""
         for mention in mentions:
             found = [
                 i for i, name in enumerate(self.names) if mention == name or mention.endswith(("/" + name, "_" + name))
@@ -102,7 +102,7 @@ class _Lifter:
         self._names: list[str] = []
 
     def _feed(self, number: int, declared: list[int | None] | None) -> None:
-        """Named as the recorded values of the event's operands are."""
+        """Add a fed tensor, named as the recorded values of the event's operands are."""
         tensor, name = self._event.operands[number].tensor, f"{self._event.serial}.{number}"
         self._tensors[name], self._fed[f"{number}:0"] = tensor, Ref(name)
         for axis, (size, actual) in enumerate(zip(declared or (), tensor.shape)):

@@ -39,7 +39,7 @@ def _part(program: Program, indices: Iterable[int]) -> Program:
 
 
 def _neighbours(program: Program, index: int, before: int, after: int) -> set[int]:
-    """A call, with the calls up to `before` steps upstream and `after` steps downstream."""
+    """Return a call, with the calls up to `before` steps upstream and `after` steps downstream."""
     calls, upstream, downstream = program.calls, {index}, {index}
     for _ in range(before):
         needed = {name for i in upstream for name in calls[i].operands}
@@ -89,7 +89,7 @@ class Guesser:
         return self._link(self._eager[-_TAILS[-1] :])
 
     def _spelled(self, description: str, programs: Iterable[Program], blames_last: bool = False) -> list[ProgramGuess]:
-        """Every program with public calls, and then as raw ops."""
+        """Return every program with public calls, and then as raw ops."""
         location = self._recording.details.get("location")
         raw = [program for program in programs if program.calls]
         if isinstance(location, str):
@@ -127,9 +127,10 @@ class Guesser:
         yield from self._last_resorts(alone, lacks_values=not self._recording.values)
 
     def _recent_ops(self) -> Iterator[ProgramGuess]:
-        """For an error that an earlier op caused, or that needs what one left behind."""
-        for event in [event for event in self._eager if is_heavy(event.call)][:-4:-1] if self._is_sticky else ():
-            yield from self._spelled("a recent op alone", [self._link([event])], blames_last=True)
+        """Yield guesses for an error that an earlier op caused, or that needs what one left behind."""
+        if self._is_sticky:
+            for event in [event for event in self._eager if is_heavy(event.call)][:-4:-1]:
+                yield from self._spelled("a recent op alone", [self._link([event])], blames_last=True)
         tails = (self._link(self._eager[-length:]) for length in _TAILS)
         yield from (replace(guess, stateful=True) for guess in self._spelled("the ops before the error", tails))
 
@@ -168,7 +169,8 @@ class Guesser:
                 wider += self._spelled("the ops that feed it", _modes(feeding))
         yield from wider
         yield from self._on_other_values(wider[:2])
-        yield from () if named else self._suspects(program)
+        if not named:
+            yield from self._suspects(program)
         whole = self._spelled("the whole graph", _modes(program))
         yield from whole
         yield from self._on_other_values(whole[:2])

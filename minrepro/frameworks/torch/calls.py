@@ -48,7 +48,7 @@ def is_operation(call: Call, libraries: Collection[str]) -> bool:
 
 
 def library_modules(program: Program) -> list[str]:
-    """The modules of other libraries whose autograd functions or custom ops the program calls."""
+    """Return the modules of other libraries whose autograd functions or custom ops the program calls."""
     targets = [call.target for call in program.calls]
     functions = (target.rsplit(".", 2)[0] for target in targets if not target.startswith("torch."))
     # A library registers its ops when it is imported, by convention under its own name.

@@ -65,7 +65,7 @@ class Guesser:
             yield self._link([event], lift=False)
 
     def _forward_of(self, backward: Event) -> list[Event]:
-        """The aten op and the public call that made the autograd node of this backward op."""
+        """Return the aten op and the public call that made the autograd node of this backward op."""
         earlier = [e for e in self._events if e.serial < backward.serial and e.finished and e.sequence >= 0]
         is_aten = (e for e in earlier if e.call.target.startswith("torch.ops.") and e.sequence == backward.node)
         # Inside a compiled graph or a custom function, ops make no node and carry the number of the next one.
@@ -76,13 +76,13 @@ class Guesser:
         return [event for event in (aten, call) if event is not None]
 
     def _gradient(self, node: int, result: CallResult) -> tuple[str, Tensor] | None:
-        """The gradient that reached a node, named as its recorded values are."""
+        """Return the gradient that reached a node, named as its recorded values are."""
         operands = ((e.serial, i, o.tensor) for e in self._events if e.node == node for i, o in enumerate(e.operands))
         found = next((item for item in operands if item[2].shape == result.tensor.shape and item[2].is_float), None)
         return found and (f"{found[0]}.{found[1]}", replace(found[2], requires_grad=False, leaf=True))
 
     def _with_backward(self, forward: Program, node: int) -> Iterator[Program]:
-        """A plain `.sum().backward()`, then the gradient in the layout that it had."""
+        """Yield a plain `.sum().backward()`, then the gradient in the layout that it had."""
         source = next((result for result in forward.calls[-1].results if result.tensor.is_float), None)
         if source is None:
             return
@@ -108,11 +108,12 @@ class Guesser:
         if public(event) is not event:
             yield from self._with_backward(self._link([_as_forward(event)], lift=False), event.node)
         if event.replayable:
-            yield from [] if is_heavy(event.call) else [self._link([_with_result(event)])]
+            if not is_heavy(event.call):
+                yield self._link([_with_result(event)])
             yield self._link([_with_result(event)], lift=False)
 
     def _earlier(self, family: str, before: int, in_backward: bool) -> list[Program]:
-        """The distinct calls of a family that came before, each as it would stand alone."""
+        """Return the distinct calls of a family that came before, each as it would stand alone."""
         same = [e for e in (*self._recording.earlier, *self._events) if family_of(e.call) == family]
         same = [e for e in same if e.serial < before and (e.node >= 0) == in_backward]
         distinct = {(e.call.target, e.call.args, tuple(o.tensor for o in e.operands)): e for e in same}
@@ -128,7 +129,7 @@ class Guesser:
             yield _in_sequence([*earlier, last])
 
     def _exactly(self, event: Event) -> Program | None:
-        """The op alone, with the recorded layout of its gradient if it has one."""
+        """Return the op alone, with the recorded layout of its gradient if it has one."""
         programs = self._alone(event)
         return next((p for p in programs if not p.calls[-1].sink or len(p.calls[-1].operands) > 1), None)
 
@@ -201,7 +202,7 @@ class Guesser:
                 yield replace(guess, program=replace(guess.program if is_in_place else leaves, check=check))
 
     def _compiled(self) -> Iterator[ProgramGuess]:
-        """The graph that torch.compile last took, under the same back end."""
+        """Yield the graph that torch.compile last took, under the same back end."""
         for event in [event for event in self._events if event.graph in self._recording.graphs][:-3:-1]:
             program = replace(lift_graph(self._recording.graphs[event.graph or ""]), env=self._recording.env)
             yield Guess("the compiled graph", program)
@@ -222,10 +223,12 @@ class Guesser:
         yield from alone
         # Before any wider guess, which would fill the device with the job's own tensors and fail on this card alone.
         pressed = [found for guess in alone[:1] for found in replay.under_memory_pressure(guess, recording)]
-        yield from pressed if replay.was_short_of_memory(recording) else ()
+        if replay.was_short_of_memory(recording):
+            yield from pressed
         if self._is_sticky:
             op = None
-            yield from self._guessed_indices() if "assert" in headline(recording.failure.message) else ()
+            if "assert" in headline(recording.failure.message):
+                yield from self._guessed_indices()
             yield from self._late_error()
         for guess in alone:
             yield from replay.on_other_values(guess, recording)
@@ -233,8 +236,9 @@ class Guesser:
             yield from replay.on_guessed_values(alone[0])
         wider = list(self._wider(op))
         yield from wider[:2]
-        for program in self._history(known) if known else ():
-            yield Guess("with the earlier calls of its kind", replay.filled(program, Values("normal")), op, True)
+        if known is not None:
+            for program in self._history(known):
+                yield Guess("with the earlier calls of its kind", replay.filled(program, Values("normal")), op, True)
         yield from wider[2:]
         yield from self._compiled()
         for guess in wider[:3]:
@@ -243,7 +247,7 @@ class Guesser:
 
 
 def _guess(description: str, alone: Program) -> ProgramGuess:
-    """Named for the call as it is written: the gradient of `sqrt` fails in `div`, but the script holds `sqrt`."""
+    """Name a guess for the written call: the gradient of `sqrt` fails in `div`, but the script holds `sqrt`."""
     return Guess(description, alone, family_of(alone.calls[0]))
 
 

@@ -145,7 +145,10 @@ _PUBLIC: tuple[tuple[str, Callable[[Event], Call | None]], ...] = (
 
 
 def public(event: Event) -> Event:
-    """The nearest public spelling. For the gradient op of a convolution or attention, that is its forward call."""
+    """Return the nearest public spelling.
+
+    For the gradient op of a convolution or attention, that is its forward call.
+    """
     call = event.call
     lift = next((lift for pattern, lift in _PUBLIC if re.fullmatch(pattern, call.target)), None)
     if lift is not None and (lifted := lift(event)):
@@ -156,7 +159,7 @@ def public(event: Event) -> Event:
 
 
 def normalised(event: Event) -> Event:
-    """The call as recorded, but with one spelling for a backward pass and no device numbers."""
+    """Return the call as recorded, but with one spelling for a backward pass and no device numbers."""
     call = event.call.map_leaves(lambda leaf: "cuda" if isinstance(leaf, str) and leaf.startswith("cuda:") else leaf)
     if call.target in (BACKWARD, "torch.autograd.backward") and call.operands:
         gradient = call.get("gradient") or call.get("grad_tensors")

@@ -115,7 +115,7 @@ class TorchWriter(Writer):
         return f"torch.compile({function}{options})({', '.join(body.parameters)})"
 
     def _checked(self) -> list[str]:
-        """What a check looks at: the last result, or after a backward pass the gradients that it wrote."""
+        """Return what a check looks at: the last result, or after a backward pass the gradients that it wrote."""
         program, last = self.program, self.program.calls[-1]
         if not last.sink:
             return [self.text[result.name] for result in last.results if result.name in self.keep]

@@ -126,7 +126,7 @@ def _matmul(view: CallView) -> Iterator[SizeParameters]:
 
 
 def _reshape(view: CallView) -> Iterator[SizeParameters]:
-    """Both shapes as products of the same factors, where there are such."""
+    """Yield both shapes as products of the same factors, where there are such."""
     old, argument = view.shape("input"), "size" if view.call.get("size") is not None else "shape"
     value = view.call.get(argument)
     new = view.integers(argument, len(value)) if isinstance(value, tuple) and value else ()
@@ -171,7 +171,7 @@ def size_parameters(view: CallView) -> Iterator[SizeParameters]:
 
 
 def _lower_ranks(view: CallView) -> Iterator[Program]:
-    """conv3d to conv2d, max_pool2d to max_pool1d, and so on."""
+    """Yield conv2d for conv3d, max_pool1d for max_pool2d, and so on."""
     named = re.fullmatch(r"(\D+)([23])d(\D*)", view.call.target)
     if named is None:
         return

@@ -29,7 +29,7 @@ def _memory_format(tensor: Tensor) -> str | None:
 
 
 def _view(tensor: Tensor) -> tuple[Shape, str]:
-    """The shape to allocate, and the calls that turn it into the tensor."""
+    """Return the shape to allocate, and the calls that turn it into the tensor."""
     shape, strides = tensor.shape, tensor.strides or dense_strides(tensor.shape)
     if tensor.offset or strides != restrided(shape, strides, shape, keep_gaps=False):
         if tensor.strides is None:
@@ -66,7 +66,7 @@ def _options(tensor: Tensor, moved_to: str | None) -> list[str]:
 
 
 def following(tensor: Tensor, source: str, moved_to: str | None) -> str:
-    """A gradient: in its own layout, but of whatever shape `source` has."""
+    """Return a gradient: in its own layout, but of whatever shape `source` has."""
     kind, memory_format = tensor.values.kind, _memory_format(tensor)
     if moved_to is None and (tensor.strides is None or memory_format) and kind in ("zeros", "ones", "normal"):
         option = f", memory_format={memory_format}" if memory_format else ""

@@ -19,7 +19,9 @@ _MAX_SEQUENCE = 256
 
 
 def describe_array(value: Any) -> TensorDescription | None:
-    """None for what no script could make: tokens, references, random keys, symbolic shapes."""
+    """Describe an array, or return None for what no script could make: tokens, references, random keys, symbolic
+    shapes.
+    """
     shape, dtype = getattr(value, "shape", None), getattr(value, "dtype", None)
     if shape is None or not isinstance(dtype, np.dtype) or dtype == jax.dtypes.float0:
         return None
@@ -27,7 +29,7 @@ def describe_array(value: Any) -> TensorDescription | None:
 
 
 def open_jaxpr(value: Any) -> Any:
-    """The Jaxpr in a Jaxpr or ClosedJaxpr, and None for anything else."""
+    """Return the Jaxpr in a Jaxpr or ClosedJaxpr, and None for anything else."""
     if isinstance(value, core.Jaxpr):
         return value
     return value.jaxpr if type(value).__name__ == "ClosedJaxpr" else None
@@ -101,7 +103,7 @@ class Encoder:
         return {"in": inputs, "equations": equations, "out": [atom(variable) for variable in jaxpr.outvars]}
 
     def bind(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> dict[str, Any]:
-        """A call that failed before it became an equation, as a jaxpr of its own."""
+        """Return a call that failed before it became an equation, as a jaxpr of its own."""
         operands = [self.operand(value, number) for number, value in enumerate(args)]
         return {"in": [], "equations": [self.equation(primitive, operands, params, [])], "out": []}
 

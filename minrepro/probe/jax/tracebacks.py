@@ -36,7 +36,7 @@ def _is_jax(frame: FrameType) -> bool:
 
 
 def _is_caller(frame: FrameType) -> bool:
-    """The user's code or a library's, and not JAX, its plugins or what it calls on its own behalf."""
+    """Say whether a frame is the user's or a library's, and not JAX, its plugins or what it calls on its own behalf."""
     name = frame.f_code.co_filename
     package = installed_package(name)
     return not _is_jax(frame) and (is_users(name) or not (package is None or package.startswith(_DEPENDENCIES)))
@@ -82,7 +82,7 @@ def _public_call(frame: FrameType, encoder: Encoder) -> dict[str, Any] | None:
 
 
 def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
-    """Candidate graphs, innermost first, and the transforms around them. None if JAX did not raise the error."""
+    """Return candidate graphs, innermost first, and the transforms around them; None if the error is not JAX's."""
     frames = [frame for frame, _ in frames_of(traceback)]
     own = frames[max((index + 1 for index, frame in enumerate(frames) if _is_caller(frame)), default=0) :]
     own = [frame for frame in own if _is_jax(frame)]

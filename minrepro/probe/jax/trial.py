@@ -28,7 +28,7 @@ def describe(value: Any) -> TensorDescription | None:
 
 
 def reset() -> None:
-    """Raises if the device is no longer usable."""
+    """Restore the settings, or raise if the device is no longer usable."""
     settings.restore()
     if xla_bridge.backends_are_initialized():
         jax.device_get(jax.device_put(0))

@@ -67,7 +67,7 @@ class _Flattener:
         return [names.get(tensor.name) for tensor in graph.outputs if tensor is not None]
 
     def _inlined(self, op: Any, inputs: list[str | None], compiled: bool) -> list[str | None]:
-        """The op's outputs, if it only passes on those of other nodes."""
+        """Return the op's outputs, if it only passes on those of other nodes."""
         if op.type == "Identity":
             return inputs
         if op.type in _CALLS:
@@ -97,7 +97,7 @@ class _Flattener:
         return [f"{len(self.nodes) - 1}:{index}" for index in range(len(op.outputs))]
 
     def add_feeds(self, tensors: Sequence[Any]) -> list[str]:
-        """Called first, so that node `i` is operand `i` of the event that runs the graph."""
+        """Add the fed tensors. This comes first, so that node `i` is operand `i` of the event that runs the graph."""
         for tensor in tensors:
             self.nodes.append({"name": tensor.op.name, "fed": True, "outputs": [_describe_output(tensor, [])]})
         return [f"{index}:0" for index in range(len(tensors))]
@@ -110,7 +110,7 @@ def describe_function(function: Any) -> dict[str, Any]:
 
 
 def describe_session_run(graph: Any, wanted: Sequence[Any], fed: Sequence[Any]) -> dict[str, Any]:
-    """Only what the `wanted` ops depend on: a v1 graph also holds initialisers, savers and other models."""
+    """Describe only what the `wanted` ops depend on: a v1 graph also holds initialisers, savers and other models."""
     flattener = _Flattener()
     names = dict(zip((tensor.name for tensor in fed), flattener.add_feeds(fed)))
     needed, pending = set(), list(wanted)

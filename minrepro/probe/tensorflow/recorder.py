@@ -53,7 +53,7 @@ class Recorder:
         self._graphs_written = 0
 
     def _device(self, asked: str) -> str:
-        """Where an op runs. Not asked before the first op, since the question makes TensorFlow load the driver."""
+        """Return where an op runs. This waits for the first op, since the question makes TensorFlow load the driver."""
         if self._has_gpu is None:
             gpus = tf.config.get_visible_devices("GPU")
             self._has_gpu = bool(gpus)
@@ -98,7 +98,7 @@ class Recorder:
         return Begun(serial, template, operands, device, signature, is_tracing)
 
     def _graph_number(self, identity: Hashable, describe: Callable[[], Any]) -> int:
-        """Writes the graph once, or again if the journal has since made room for newer ones."""
+        """Write the graph once, or again if the journal has since made room for newer ones."""
         identity = (os.getpid(), identity)
         number = self._graphs.get(identity)
         if number is None or self._graphs_written - number >= KEPT_FILES["graph"] // 2:

@@ -12,7 +12,7 @@ _USUAL_OPTIONS = {"disable_model_pruning": False, "disable_meta_optimizer": Fals
 
 
 def kernel_flags() -> tuple[bool, bool]:
-    """Determinism and TF32: cheap enough to read for every op."""
+    """Return whether determinism and TF32 are on, which is cheap enough to read for every op."""
     return config.is_op_determinism_enabled(), config.tensor_float_32_execution_enabled()
 
 

@@ -64,11 +64,11 @@ class Signature:
         self._is_callable = function is not None and not is_nested and not any(item.is_ref for item in self.inputs)
 
     def path(self, index: int) -> list[int]:
-        """Where output `index` lies in what the Python function returns."""
+        """Return where output `index` lies in what the Python function returns."""
         return [] if self._returns_tensor else [index]
 
     def grouped(self, flat: Sequence[Any], attribute: Callable[[str], Any]) -> list[Any]:
-        """One item for each input, from the flat list that the runtime takes."""
+        """Return one item for each input, from the flat list that the runtime takes."""
         groups, start = [], 0
         for item, is_list in zip(self.inputs, self.is_list):
             count = attribute(item.number_attr) if item.number_attr else 1
@@ -104,6 +104,6 @@ class Signature:
 
 @functools.lru_cache(maxsize=4096)
 def signature_of(op: str) -> Signature | None:
-    """None for the name of a function, which the runtime executes as if it were an op."""
+    """Return an op's signature, or None for the name of a function, which the runtime executes as if it were an op."""
     definition = op_def_registry.get(op)
     return None if definition is None else Signature(definition, getattr(tf.raw_ops, op, None))

@@ -38,7 +38,10 @@ def is_eager(value: Any) -> bool:
 
 
 def constant_of(tensor: Any) -> Any:
-    """The value of a small numeric constant, or None. `tf.get_static_value` would make a v1 tensor unfeedable."""
+    """Return the value of a small numeric constant, or None.
+
+    `tf.get_static_value` would make a v1 tensor unfeedable.
+    """
     count = tensor.shape.num_elements()
     dtype = tensor.dtype
     if count is None or count > MAX_LITERAL_ELEMENTS or not (dtype.is_integer or dtype.is_floating or dtype.is_bool):
@@ -69,7 +72,7 @@ def _array_key(array: Any, from_python: bool) -> TensorKey:
 
 
 def key_of(value: Any, is_structural: bool, operands: list[Any]) -> Hashable:
-    """Adds `value` to `operands`, unless a literal can stand for it."""
+    """Return a key for `value`, and add it to `operands` unless a literal can stand for it."""
     if isinstance(getattr(value, "__dict__", {}).get("_value"), tf.Variable):  # Keras wraps its variables
         value = value._value
     if isinstance(value, tf.Tensor) and is_structural and value.dtype.is_integer:
@@ -106,7 +109,7 @@ def describe_tensor(key: TensorKey, device: str) -> TensorDescription:
 
 
 def decode(key: Any, device: str, operands: list[TensorDescription]) -> Any:
-    """The JSON of a key. Tensors are numbered in the order in which `key_of` met them."""
+    """Return the JSON of a key. Tensors are numbered in the order in which `key_of` met them."""
     if isinstance(key, Literal):
         return key.value
     if isinstance(key, TensorKey):
@@ -116,7 +119,7 @@ def decode(key: Any, device: str, operands: list[TensorDescription]) -> Any:
 
 
 def values_of(operand: Any) -> Any:
-    """An array of a dtype that plain numpy knows, or None."""
+    """Return an array of a dtype that plain numpy knows, or None."""
     if _is_tensor(operand):
         dtype = operand.dtype
         is_numeric = dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool

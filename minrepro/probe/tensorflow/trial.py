@@ -27,7 +27,7 @@ def describe(value: Any) -> TensorDescription | None:
 
 
 def reset() -> None:
-    """Raises if the worker is no longer usable."""
+    """Restore the settings, or raise if the worker is no longer usable."""
     settings.set_kernel_flags(_KERNEL_FLAGS)
     tf.random.set_seed(None)
     if settings.graph_options():

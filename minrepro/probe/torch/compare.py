@@ -25,7 +25,7 @@ _SENSITIVITY_MARGIN = 8
 
 
 def _tolerance(tensors: Sequence[Any]) -> float:
-    """Of the error's norm over the reference's. Float32 leaves room for TF32."""
+    """Return the allowed ratio of the error's norm to the reference's. Float32 leaves room for TF32."""
     return 0.1 if any(tensor.element_size() < 4 for tensor in tensors if tensor.is_floating_point()) else 0.02
 
 
@@ -107,7 +107,7 @@ class CpuComparison:
 
     @staticmethod
     def _evaluate(call: Any, gradient: Any, convert: Callable[[Any], Any]) -> list[Any]:
-        """The call's results, or with `gradient` the gradients of its operands."""
+        """Return the call's results, or with `gradient` the gradients of its operands."""
         function, args, kwargs = call
         leaves = []
 

@@ -32,7 +32,10 @@ def _saved(node: Any) -> Iterator[Any]:
 
 
 def failed_node(loss: Any) -> tuple[str, int] | None:
-    """Its op and sequence number. None for a custom function, or where torch is too old to show saved tensors."""
+    """Return the failed node's op and sequence number.
+
+    It is None for a custom function, or if torch hides saved tensors.
+    """
     for node in sorted(_graph(loss.grad_fn) if loss.grad_fn else (), key=lambda node: -node._sequence_nr()):
         if any(getattr(saved, "data", None) is not None for saved in _saved(node)):
             if isinstance(node, torch.autograd.function.BackwardCFunction):

@@ -179,7 +179,7 @@ class Recorder:
         self.journal.end(record.serial, record.template, outputs, record.output_storages)
 
     def name_node(self, op: str, sequence: int, parent: int) -> int:
-        """Stands for a backward op that ran unseen. Its forward call says what it was."""
+        """Record a stand-in for a backward op that ran unseen. Its forward call says what it was."""
         description = CallTemplate(
             framework="torch", target=f"{op}_backward", args=[], replayable=False, phase="backward"
         )
@@ -203,7 +203,7 @@ class Recorder:
 
     @staticmethod
     def device_error() -> str | None:
-        """What an earlier kernel left behind. Libraries that meet it report it under statuses of their own."""
+        """Return what an earlier kernel left behind. Libraries that meet it report it under statuses of their own."""
         try:
             if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
                 torch.cuda.synchronize()

@@ -29,7 +29,7 @@ Skipped = Tuple[Record, int, int]
 
 
 def _glance(values: Any, seen: list[Any], by_position: bool) -> None:
-    """What chooses a kernel. Floats and positions change from step to step, and do not."""
+    """Return what chooses a kernel. Floats and positions change from step to step, and do not."""
     for value in values:
         kind = type(value)
         if kind is _Tensor:
@@ -66,7 +66,7 @@ class Repeats:
     def look(
         self, function: Any, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Hashable, Record | None]:
-        """A key to `learn` this call by, if it may ever be skipped, and its earlier record, if it may be now."""
+        """Return a key to `learn` this call by, if it may ever be skipped, and its earlier record, if it may be now."""
         self._position += 1
         # Only in a backward pass that frees its graph can the node that failed be found afterwards.
         if callee.has_checked_gradient or (callee.is_backward and not _frees_its_graph(callee, kwargs)):

@@ -60,7 +60,7 @@ def _own_name(member: Any) -> str:
 
 
 def target_of(function: Any) -> str | None:
-    """None for what is not worth recording, such as reading a shape."""
+    """Return the function's public name, or None for what is not worth recording, such as reading a shape."""
     if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return "torch.ops." + ".".join(str(function).split(".")[:2])
     name = getattr(function, "__name__", "")

@@ -58,13 +58,13 @@ def _storage_serial(storage: Any) -> int:
 
 
 def adopt_storages(serials: dict[int, int]) -> None:
-    """Numbers for storages that have none yet, by the address of their data."""
+    """Give these numbers to storages that have none yet, by the address of their data."""
     _adopted.clear()
     _adopted.update(serials)
 
 
 def local_tensor(tensor: Any) -> Any:
-    """This rank's part of a distributed tensor."""
+    """Return this rank's part of a distributed tensor."""
     return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
 
 
@@ -166,7 +166,7 @@ def constant(value: Any) -> Any:
 
 
 def tensors_in(value: Any) -> list[Any]:
-    """In the order of `key_of`."""
+    """Return the tensors in a value, in the order of `key_of`."""
     if isinstance(value, _Tensor):
         return [value]
     if isinstance(value, slice):
@@ -175,7 +175,7 @@ def tensors_in(value: Any) -> list[Any]:
 
 
 def raw_values(tensor: Any) -> tuple[str, bytearray] | None:
-    """A dtype that numpy knows and the values in it. Does not need numpy, which torch can run without."""
+    """Return a dtype that numpy knows and the values in it. This does not need numpy, which torch can run without."""
     tensor = local_tensor(tensor)
     if tensor.layout is not _strided or tensor.is_meta or tensor.numel() * tensor.element_size() > MAX_VALUE_BYTES:
         return None

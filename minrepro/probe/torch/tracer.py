@@ -167,7 +167,7 @@ class Tracer:
     def record_late(
         self, error: Exception, function: Any, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any], aten: bool
     ) -> None:
-        """For a call that ran unrecorded, and raised."""
+        """Record a call that ran unrecorded, and raised."""
         was_busy, self.thread.busy = self.thread.busy, True
         self.catch_up()
         with self.journal.guarded():
@@ -184,7 +184,7 @@ class Tracer:
             return self.unseen(getattr(self.inspector, moment), arguments, {})
 
     def unseen(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """With the dispatch mode off the stack."""
+        """Call a function with the dispatch mode off the stack."""
         if _C._len_torch_dispatch_stack() != 1 or _C._get_dispatch_stack_at(0) is not self.dispatch_mode:
             return function(*args, **kwargs)
         _C._pop_torch_dispatch_stack(None)

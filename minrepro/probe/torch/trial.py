@@ -40,7 +40,7 @@ def describe(value: Any) -> TensorDescription | None:
 
 
 def reset() -> None:
-    """Raises if the device is no longer usable."""
+    """Restore the settings, or raise if the device is no longer usable."""
     settings.restore()
     if torch.cuda.is_initialized():
         if torch.cuda.memory_reserved() > 1 << 30:

@@ -36,7 +36,7 @@ def _in_step(program: Program, rules: Rules, indices: list[int]) -> Iterator[Siz
 
 
 def all_size_parameters(program: Program, rules: Rules) -> Iterator[SizeParameters]:
-    """Those of the op rules, then the generic ones unless a rule covers the whole program."""
+    """Yield the parameters of the op rules, then the generic ones unless a rule covers the whole program."""
     by_target: dict[str, list[int]] = {}
     for index, call in enumerate(program.calls):
         if not call.sink:
@@ -59,7 +59,7 @@ def searches(problem: ProgramProblem) -> Iterator[Search]:
 
 
 def cap_axes(problem: ProgramProblem) -> None:
-    """One bold step, early, since every later trial is faster on small tensors."""
+    """Take one bold step, early, since every later trial is faster on small tensors."""
     next(searches(problem)).cap()
 
 

@@ -55,7 +55,7 @@ def _singles(program: Program) -> Iterator[Program | None]:
 
 
 def drop_calls(problem: ProgramProblem) -> None:
-    """In halving chunks, then singly."""
+    """Drop calls in halving chunks, then singly."""
     if len(problem.best.calls) < 2:
         return
     if sum(not call.sink for call in problem.best.calls) > 1:

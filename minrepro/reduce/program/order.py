@@ -12,7 +12,7 @@ _VALUE_RANKS = {"zeros": 0, "ones": 1, "constant": 2, "normal": 3, "uniform": 3,
 
 
 def count_elements(program: Program, rules: Rules) -> int:
-    """All input tensors, weights included."""
+    """Count the elements of all input tensors, weights included."""
     return sum(t.elements for t in program.inputs.values()) + sum(map(rules.hidden_elements, program.calls))
 
 

@@ -35,7 +35,9 @@ def _is_permutation(value: tuple[Value, ...]) -> bool:
 
 
 def _without(program: Program, axes: Mapping[str, int]) -> Iterator[Program]:
-    """Once with the arguments that list a value for each axis shortened, and once with them left alone."""
+    """Remove the axes: once with the arguments that list a value for each axis shortened, and once with them left
+    alone.
+    """
     if not axes or any(program.inputs[name].shape[axis] != 1 for name, axis in axes.items()):
         return
     widest = max(axes, key=lambda name: program.inputs[name].rank)

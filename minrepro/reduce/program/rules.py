@@ -16,15 +16,15 @@ class Rules:
     places_tensors = True  # whether a script says on which device each tensor is
 
     def size_parameters(self, program: Program, index: int) -> Iterator[SizeParameters]:
-        """Ways to restate the sizes of call `index` as independent numbers."""
+        """Yield ways to restate the sizes of call `index` as independent numbers."""
         yield from ()
 
     def rewrites(self, program: Program, index: int) -> Iterator[Program | None]:
-        """Simpler programs that only a rule for call `index` could find, such as a convolution of lower rank."""
+        """Yield simpler programs that only a rule for call `index` could find, such as a convolution of lower rank."""
         yield from ()
 
     def hidden_elements(self, call: Call) -> int:
-        """Weights that a call makes for itself."""
+        """Count the weights that a call makes for itself."""
         return 0
 
     def takes_scalars(self, call: Call) -> bool:

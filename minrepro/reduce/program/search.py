@@ -45,12 +45,12 @@ class Search:
         return found is not None
 
     def cap(self) -> None:
-        """All parameters at once: most failures do not depend on size at all."""
+        """Lower all parameters at once: most failures do not depend on size at all."""
         floor = self._parameters.floor
         self._first({n: max(min(size, cap), floor(n)) for n, size in self.sizes.items()} for cap in _CAPS)
 
     def to_floors(self) -> None:
-        """All but the smallest at once, or all but the largest. Else each by itself, then all those that could go."""
+        """Lower all but the smallest at once, or all but the largest. Else try each, then all those that could go."""
         names, floor = self._loose(), self._parameters.floor
         if len(names) > 2:
             all_but_one = ({name: floor(name) for name in others} for others in (names[:-1], names[1:]))
@@ -60,7 +60,7 @@ class Search:
         self._merge({names[position]: floor(names[position]) for position in failing})
 
     def _merge(self, changes: Sizes) -> None:
-        """As many of the changes as go together, the earliest first."""
+        """Accept as many of the changes as go together, the earliest first."""
         names = list(changes)
         while names:
             self._first({name: changes[name] for name in names[:count]} for count in _merged_counts(len(names)))
@@ -126,7 +126,7 @@ def _merged_counts(count: int) -> list[int]:
 
 
 def _midpoints(low: int, high: int) -> Iterator[int]:
-    """The points that a bisection may visit, nearest first."""
+    """Yield the points that a bisection may visit, nearest first."""
     intervals = deque([(low, high)])
     while intervals:
         low, high = intervals.popleft()

@@ -19,7 +19,7 @@ _AXIS_WORDS = ("dim", "axis", "axes", "perm", "source", "destination", "reductio
 
 
 def names_axes(arg: Arg) -> bool:
-    """Whether an argument's integers are positions of axes, not sizes."""
+    """Say whether an argument's integers are positions of axes, not sizes."""
     name = (arg.name or "").lower()
     is_size = name.endswith(("_size", "embed_dim", "dim_to_check")) or name.startswith("window")
     return any(word in name for word in _AXIS_WORDS) and not is_size

@@ -16,7 +16,7 @@ from minrepro.reduce.program.search import Search
 
 
 def change_inputs(problem: ProgramProblem, change: Callable[[Tensor], Tensor]) -> None:
-    """All at once, then one at a time."""
+    """Change the inputs all at once, then one at a time."""
 
     def proposals(program: Program) -> Iterator[Program]:
         yield program.map_inputs(change)
@@ -51,7 +51,7 @@ def drop_gradients(problem: ProgramProblem) -> None:
 
 
 def _shared(program: Program) -> Iterator[Program]:
-    """All that are alike at once, then pair by pair. One that needs a gradient stays."""
+    """Share all inputs that are alike at once, then pair by pair. One that needs a gradient stays."""
     alike: dict[object, list[str]] = {}
     for name, tensor in sorted(program.inputs.items(), key=lambda item: not item[1].requires_grad):
         alike.setdefault((tensor.shape, tensor.dtype, tensor.device, tensor.like), []).append(name)
@@ -66,7 +66,7 @@ def share_inputs(problem: ProgramProblem) -> None:
 
 
 def retyped(program: Program, old: str, new: str) -> Program:
-    """Every tensor of one dtype, and every argument that names it, in another."""
+    """Return every tensor of one dtype, and every argument that names it, in another."""
 
     def rename(leaf: Value) -> Value:
         module, _, dtype = leaf.name.rpartition(".") if isinstance(leaf, Symbol) else ("", "", "")
@@ -100,7 +100,7 @@ def on_cpu(program: Program) -> Program:
 
 
 def move_to_cpu(problem: ProgramProblem) -> None:
-    """A script that needs no GPU can be run by anyone. Tried on small tensors only: a CPU is slow on large ones."""
+    """Move small tensors to the CPU, which is slow on large ones. A script that needs no GPU can be run by anyone."""
     program = problem.best
     is_movable = problem.subject.rules.places_tensors and program.check is None
     if is_movable and sum(tensor.elements for tensor in program.inputs.values()) < 1 << 16:

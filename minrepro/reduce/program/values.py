@@ -29,7 +29,7 @@ def _number(value: float, tensor: Tensor) -> float:
 
 
 def _constants(tensor: Tensor) -> list[Values]:
-    """The extremes of its data first, then the distinct values next to them."""
+    """Return the extremes of its data first, then the distinct values next to them."""
     data = tensor.values.data
     if data is None or data.array.size == 0 or np.iscomplexobj(data.array):
         return []

@@ -24,7 +24,7 @@ def drop_statements(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
 
 
 def drop_items(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-    """Arguments, which include the layers of a Sequential, and the items of a list, tuple or dict."""
+    """Drop arguments, which include the layers of a Sequential, and the items of a list, tuple or dict."""
     if isinstance(node, cst.Call | cst.List | cst.Tuple | cst.Set | cst.Dict):
         items = node.args if isinstance(node, cst.Call) else node.elements
         for item in reversed(items):
@@ -34,15 +34,16 @@ def drop_items(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
 
 
 def drop_clauses(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-    """Decorators, annotations, parameters, `else` and the like, imported names and assignments' targets."""
+    """Drop decorators, annotations, parameters, `else` and the like, imported names and assignments' targets."""
     if isinstance(node, cst.Decorator | cst.Else | cst.Finally | cst.ExceptHandler | cst.CompIf | cst.Param) or (
         isinstance(node, cst.Annotation) and not isinstance(tree.parents[node], cst.AnnAssign)
     ):
         yield {node: None}
     elif isinstance(node, cst.Import | cst.ImportFrom) and not isinstance(node.names, cst.ImportStar):
-        for dropped in node.names if len(node.names) > 1 else ():
+        for dropped in node.names:
             kept = [alias.with_changes(comma=cst.MaybeSentinel.DEFAULT) for alias in node.names if alias is not dropped]
-            yield {node: node.with_changes(names=kept)}
+            if kept:
+                yield {node: node.with_changes(names=kept)}
     elif isinstance(node, cst.AugAssign):
         yield {node: cst.Assign([cst.AssignTarget(node.target)], node.value)}
     elif assignment := simple(node, cst.Assign):
@@ -71,7 +72,7 @@ def _operands(node: cst.CSTNode) -> list[cst.BaseExpression]:
 
 
 def take_subexpressions(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-    """The variables at the bottom of an expression, then its direct operands."""
+    """Replace an expression by the variables at its bottom, then by its direct operands."""
     if isinstance(node, cst.Call) and len(node.args) == 1 and node.args[0].star == "*":  # Sequential(*[layer])
         for item in _operands(node.args[0].value):
             yield {node: tree.code(item)}
@@ -87,7 +88,7 @@ def take_subexpressions(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
 
 
 def never_ran(tree: Tree, ran: Set[int]) -> list[cst.CSTNode]:
-    """The outermost statements with no line in `ran`. Declarations run no code, so they do not count."""
+    """Return the outermost statements with no line in `ran`. Declarations run no code, so they do not count."""
     idle: dict[cst.CSTNode, None] = {}
     for node in tree.all_statements:
         is_declaration = simple(node, cst.Global) or simple(node, cst.Nonlocal) or tree.code(node).startswith("from __")

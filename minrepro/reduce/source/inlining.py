@@ -41,7 +41,7 @@ def _jumps_from(tree: Tree, line: cst.CSTNode) -> cst.CSTNode | None:
 
 
 def _bindings(tree: Tree, function: cst.FunctionDef, call: cst.Call, skipped: int = 0) -> list[cst.BaseStatement]:
-    """Assignments that give the parameters their values."""
+    """Return assignments that give the parameters their values."""
     positional = [*function.params.posonly_params, *function.params.params][skipped:]
     values = {p.name.value: p.default for p in (*positional, *function.params.kwonly_params) if p.default}
     values.update(zip((p.name.value for p in positional), (arg.value for arg in call.args if not arg.keyword)))
@@ -73,7 +73,7 @@ def inline_functions(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
 
 
 def _member_names(tree: Tree, node: cst.ClassDef, members: Sequence[str]) -> dict[str, str]:
-    """A top-level name for each member. The method that a call of the object runs is named after the class."""
+    """Return a top-level name for each member. The method that a call of the object runs is named after the class."""
     names = tree.find(cst.Name)
     taken = {name.value for name in names if tree.is_value(name) or isinstance(tree.parents[name], cst.AssignTarget)}
     unique = {}
@@ -87,7 +87,7 @@ def _member_names(tree: Tree, node: cst.ClassDef, members: Sequence[str]) -> dic
 
 
 def flatten_classes(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-    """A class with one instance: its attributes become variables, and its methods functions."""
+    """Flatten a class with one instance: its attributes become variables, and its methods functions."""
     if not isinstance(node, cst.ClassDef) or len(calls := _calls(tree, node.name.value)) != 1:
         return
     call, statement = calls[0]

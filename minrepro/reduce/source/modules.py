@@ -55,7 +55,7 @@ class _Inliner:
         return module.names.setdefault(name, unique)
 
     def _load(self, folder: Path, name: str, out: list[cst.BaseStatement], *, bare: bool = True) -> _Module | None:
-        """The module `name` in `folder`. Its statements are added to `out` if this is its first import."""
+        """Return the module `name` in `folder`. Its statements are added to `out` if this is its first import."""
         stem = folder / name.rpartition(".")[2]
         files = [path for path in (stem / "__init__.py", stem.with_suffix(".py")) if path.is_file()]
         path = next(iter(files), stem if bare and any(stem.glob("**/*.py")) else None)
@@ -72,7 +72,7 @@ class _Inliner:
         return found
 
     def _import(self, dotted: str, roots: Sequence[Path], out: list[cst.BaseStatement]) -> list[_Module]:
-        """Each package on the way to a local module, or nothing for an installed one."""
+        """Return each package on the way to a local module, or nothing for an installed one."""
         first, *rest = dotted.split(".")
         for root in roots:
             # A plain folder yields to an installed package of its name, unless it has the very module.
@@ -189,6 +189,9 @@ def standalone(script: Path, arguments: Sequence[str], env: Mapping[str, str]) -
     listed = (Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry)
     roots = [path.parent, *(root for root in listed if root.is_relative_to(Path.cwd()))]
     source = cst.Module(_Inliner(roots).inline(_Module("__main__", path))).code  # type: ignore[arg-type]
-    preamble = ["import os"] * bool(env) + [f"os.environ[{name!r}] = {value!r}" for name, value in env.items()]
-    preamble += ["import sys", f"sys.argv[1:] = {list(arguments)!r}"] * bool(arguments)
+    preamble = []
+    if env:
+        preamble += ["import os", *(f"os.environ[{name!r}] = {value!r}" for name, value in env.items())]
+    if arguments:
+        preamble += ["import sys", f"sys.argv[1:] = {list(arguments)!r}"]
     return canonical(_without_repeated_imports(with_preamble(canonical(source), preamble)))

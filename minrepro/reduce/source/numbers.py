@@ -20,8 +20,9 @@ def lower_equal_numbers(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
     """Equal numbers are often one size, written in each layer that shares it."""
     if isinstance(node, cst.Integer) and node.evaluated_value > 1:
         equal = [other for other in tree.find(cst.Integer) if other.value == node.value]
-        for value in _lower(node.evaluated_value) if node is equal[-1] else ():
-            yield dict.fromkeys(equal, value)
+        if node is equal[-1]:
+            for value in _lower(node.evaluated_value):
+                yield dict.fromkeys(equal, value)
 
 
 def lower_numbers(tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:

@@ -39,7 +39,7 @@ def _is_replaceable(tree: Tree, node: cst.CSTNode) -> bool:
 
 
 def _keys(tree: Tree, node: cst.CSTNode) -> tuple[_Key, _Key]:
-    """Names for an expression that outlast edits around it: with its statement, and without."""
+    """Return names for an expression that outlast edits around it: with its statement, and without."""
     scopes = (above for above in tree.ancestors(node) if isinstance(above, cst.FunctionDef | cst.ClassDef))
     loose = (*(scope.name.value for scope in scopes), tree.code(node))
     statement = tree.enclosing(node, cst.SimpleStatementLine)
@@ -74,7 +74,7 @@ class StandIns:
             yield from self.replace(tree, node)
 
     def fold_settings(self, tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-        """All of `args.x` or `config.y` at once, which frees the parser that filled them."""
+        """Replace all of `args.x` or `config.y` at once, which frees the parser that filled them."""
         if node is not tree.module:
             return
         groups: dict[str, dict[cst.CSTNode, str]] = {}

@@ -8,7 +8,7 @@ from minrepro.reduce.source.tree import Tree, simple
 
 
 def polished(source: str) -> str:
-    """Double quotes, and a blank line after the imports."""
+    """Return the script with double quotes, and a blank line after the imports."""
     tree = Tree(source)
     strings = (node for node in tree.find(cst.SimpleString) if not tree.enclosing(node, cst.FormattedString))
     plain = [node for node in strings if node.quote == "'" and '"' not in node.value and "\\" not in node.value]

@@ -44,7 +44,7 @@ def parse(source: str) -> ast.Module:
 
 
 def canonical(source: str) -> str:
-    """One statement to a line, with no comments or spare brackets, so that equal programs have equal text."""
+    """Return one statement to a line, with no comments or spare brackets, so that equal programs have equal text."""
     return ast.unparse(parse(source)) + "\n"
 
 
@@ -75,14 +75,14 @@ def _weight(node: ast.AST) -> int:
 
 
 def size(source: str) -> Size:
-    """The order of the reduction: less syntax, then smaller numbers, then shorter text."""
+    """Return the key that orders scripts: less syntax, then smaller numbers, then shorter text."""
     module = parse(source)
     constants = (node.value for node in ast.walk(module) if isinstance(node, ast.Constant))
     return _weight(module), sum(value for value in constants if type(value) is int), len(source)
 
 
 def unbound_names(source: str) -> set[str]:
-    """Names that are read and never bound. Raises SyntaxError for what the compiler rejects."""
+    """Return the names that are read and never bound, or raise SyntaxError for what the compiler rejects."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         compile(source, "repro.py", "exec", dont_inherit=True)
@@ -115,7 +115,7 @@ def _defined(statement: ast.AST) -> set[str]:
 
 
 def without_orphans(source: str, earlier: str) -> str:
-    """`source` less the definitions that were read in `earlier` and no longer are, and so on upstream."""
+    """Return `source` less the definitions that were read in `earlier` and no longer are, and so on upstream."""
     module, once_read = parse(source), set(_reads(parse(earlier)))
     is_changed = True
     while is_changed:
@@ -129,7 +129,7 @@ def without_orphans(source: str, earlier: str) -> str:
 
 
 def imported_modules(source: str) -> list[str]:
-    """Those that the script imports at its top level."""
+    """Return the modules that the script imports at its top level."""
     names: list[str] = []
     for statement in parse(source).body:
         if isinstance(statement, ast.Import):

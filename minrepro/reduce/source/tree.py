@@ -60,13 +60,13 @@ def statements(source: str) -> list[cst.BaseStatement]:
 
 
 def body_of(node: cst.CSTNode | None) -> list[cst.BaseStatement]:
-    """The statements of a module, a block, or a compound statement's first block."""
+    """Return the statements of a module, a block, or a compound statement's first block."""
     body = getattr(node, "body", ())
     return body_of(body) if isinstance(body, cst.CSTNode) else list(body)
 
 
 def simple(node: cst.CSTNode, kind: type[_Node]) -> _Node | None:
-    """What a one-line statement holds, if it is of that kind."""
+    """Return what a one-line statement holds, if it is of that kind."""
     inner = node.body[0] if isinstance(node, cst.SimpleStatementLine) else None
     return inner if isinstance(inner, kind) else None
 
@@ -93,7 +93,7 @@ class Tree:
         return next((above for above in self.ancestors(node) if isinstance(above, kind)), None)
 
     def find(self, kind: type[_Node], within: cst.CSTNode | None = None) -> list[_Node]:
-        """In the order of the text."""
+        """Return the nodes of a kind, in the order of the text."""
         found, waiting = [], [within or self.module]
         while waiting:
             node = waiting.pop()
@@ -103,7 +103,7 @@ class Tree:
 
     @cached_property
     def sites(self) -> list[cst.CSTNode]:
-        """Outer nodes before inner ones, and later statements first: what they read can go once they have."""
+        """Return outer nodes before inner ones, and later statements first: what they read can go once they have."""
         found: list[cst.CSTNode] = []
         waiting: list[cst.CSTNode] = [self.module]
         while waiting:
@@ -129,7 +129,7 @@ class Tree:
         return {node: range(span.start.line, span.end.line + 1) for node, span in positions.items()}
 
     def is_value(self, node: cst.CSTNode) -> bool:
-        """Whether this is an expression that is read, and so could be any other."""
+        """Say whether this is an expression that is read, and so could be any other."""
         if not isinstance(node, cst.BaseExpression) or isinstance(node, cst.StarredElement):
             return False
         parent = self.parents[node]
@@ -145,7 +145,7 @@ class Tree:
         return [node for node in self.find(cst.Name, within) if node.value == name and self.is_value(node)]
 
     def rewritten(self, node: _Node, edit: Edit) -> _Node:
-        """`node` with the edits that fall inside it."""
+        """Return `node` with the edits that fall inside it."""
         above = {ancestor for changed in edit for ancestor in self.ancestors(changed)}
         result: Any = node.visit(_Editor(edit, above))
         return result  # type: ignore[no-any-return]
