@@ -94,6 +94,19 @@ def _of_signal(process: Process | None, failure: Failure, when: float) -> Blame:
     return Blame(process, failure, when, serial, in_framework=process is not None and failure.type in _CRASHES)
 
 
+def _of_printed(process: Process, ending: ErrorEnding, processes: list[Process], run: Run) -> Blame | None:
+    """Return an error that the script outlived, unless a crash, a later error or more training followed it."""
+    blame = _of_exception(process.as_set_aside(), ending, processes)
+    if run.was_interrupted:
+        return blame if blame.serial is not None and blame.serial == max(process.records.events) else None
+    if process.fatal_signal or run.status < 0:
+        return None
+    last = _shown_on_stderr(process, run)
+    if last is not None and last.time > ending["time"]:
+        return last
+    return replace(blame, details={**blame.details, "was_caught": True})
+
+
 def _of_ending(process: Process, ending: ErrorEnding, processes: list[Process], run: Run) -> Blame | None:
     """Return the error that the probe saw, if the way in which the run ended bears it out."""
     evidence = ending["evidence"]
@@ -102,10 +115,10 @@ def _of_ending(process: Process, ending: ErrorEnding, processes: list[Process], 
         return None if is_ours else _of_exception(process, ending, processes)
     if evidence == "failed a test":
         return _of_exception(process.as_set_aside(), ending, processes)
+    if evidence == "printed":
+        return _of_printed(process, ending, processes, run)
     if process.fatal_signal or run.status < 0 or run.was_interrupted:
         return None
-    if evidence == "printed":
-        return _of_exception(process.as_set_aside(), ending, processes)
     # A plain error that led to an exit, such as a bad argument, is better named by the script's own message.
     blame = _of_exception(process, ending, processes)
     return blame if blame.in_framework else None

@@ -71,7 +71,7 @@ class Investigation:
         original = session.threads.start(self._original_size, guesses)
         known = known or Report("not-reproduced")
         known = replace(known, verdict="not-reproduced", failure=recording.failure, framework=recording.framework)
-        known = known.with_findings(*(crowding(self._gpu) if self._gpu else ()))
+        known = known.with_findings(*notes.about_recording(recording), *(crowding(self._gpu) if self._gpu else ()))
 
         first = self._first_failing(guesses, known, has_rerun)
         if isinstance(first, Conclusion):

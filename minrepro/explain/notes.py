@@ -45,7 +45,14 @@ def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
 def survived(error: Failure) -> Note:
     where = f" at {error.location}" if error.location else ""
     text = f"A framework call raised an error{where}, but nothing shows that this ended the run: {error.title[:200]}"
-    return Note(f"{text.rstrip('.')}. If it did, let it go uncaught, or log its traceback.", "hint")
+    return Note(f"{text.rstrip('.')}. To reduce it, let it be the error that ends the run.", "hint")
+
+
+def about_recording(recording: Recording) -> tuple[Note, ...]:
+    if not recording.details.get("was_caught"):
+        return ()
+    text = "The script caught this error, formatted its traceback and later exited with a failing status."
+    return (Note(f"{text} If it had recovered from the error, the run ended for another reason.", "hint"),)
 
 
 def nothing_reproduced(recording: Recording, tried: Mapping[str, str], has_rerun: bool) -> tuple[Note, ...]:

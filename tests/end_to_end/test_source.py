@@ -158,7 +158,7 @@ def test_a_stopped_reduction_goes_on_but_a_copy_of_its_folder_only_with_consent(
     assert (tmp_path / "runs").read_text() == "x"
 
 
-@pytest.mark.slow
+@pytest.mark.unreliable  # one time in eight, it fails three runs in a row and passes for reliable
 def test_a_failure_that_shows_in_one_run_of_two(tmp_path):
     write(tmp_path, {"site-packages/racy.py": "import os\ndef step():\n    assert os.urandom(1)[0] % 2, 'lost a race'"})
     source = (

@@ -9,6 +9,8 @@ import textwrap
 import pytest
 from helpers import FIXTURES, minrepro, python, recording_of, run_source, wait_until
 
+from minrepro.explain import notes
+
 VERDICTS = FIXTURES / "scripts" / "verdicts"
 START = "import logging, os, sys, traceback, torch\ndef fail(): torch.ones(4).view(3)\n"
 GIVING_UP = {
@@ -27,6 +29,13 @@ GIVING_UP = {
         except RuntimeError: print(traceback.format_exc())
         [torch.ones(n) for n in range(9)]
         sys.exit(1)
+    """,
+    "its last words, after another error was logged": """
+        try: torch.ones(2) @ torch.ones(3)
+        except RuntimeError: logging.exception("no fast path")
+        try: fail()
+        except RuntimeError as error: message = str(error)
+        sys.exit(f"fatal: {message}")
     """,
     "its last words": """
         try: fail()
@@ -70,7 +79,9 @@ def recorded(source, folder):
 
 @pytest.mark.parametrize("name", GIVING_UP)
 def test_a_script_that_gave_up_on_an_error(name, tmp_path):
-    assert "is invalid for input" in recorded(GIVING_UP[name], tmp_path).failure.message
+    recording = recorded(GIVING_UP[name], tmp_path)
+    assert "is invalid for input" in recording.failure.message
+    assert bool(notes.about_recording(recording)) == name.startswith(("logged", "printed"))
 
 
 @pytest.mark.parametrize("name", GOING_ON)
@@ -105,6 +116,16 @@ def started(script, folder):
     with (folder / "stderr").open("w") as log:
         command = [sys.executable, "-m", "minrepro", "run", "--out", "out", script]
         return subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+
+
+def test_a_stop_after_a_logged_traceback_keeps_the_error(tmp_path):
+    handler = "except RuntimeError: logging.exception('failed'); open('up', 'w'); __import__('time').sleep(60)"
+    (tmp_path / "train.py").write_text(f"{START}try: fail()\n{handler}")
+    process = started("train.py", tmp_path)
+    wait_until((tmp_path / "up").exists)
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(60) == 130
+    assert "is invalid for input" in json.loads((tmp_path / "out" / "report.json").read_text())["failure"]["message"]
 
 
 def test_a_stop_after_the_traceback_keeps_the_error(tmp_path):

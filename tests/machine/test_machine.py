@@ -26,7 +26,7 @@ def test_a_device_that_the_script_itself_chose_is_not_the_machines_fault(tmp_pat
     source = "import os\nos.environ['JAX_PLATFORMS'] = 'gpus'\nimport jax.numpy as jnp\nprint(jnp.ones((4, 4)).sum())"
     done = run_source(tmp_path, source)
     assert "script's own setting JAX_PLATFORMS=gpus" in done.notes()
-    assert "gpus" in done.rerun().stderr.splitlines()[-1]
+    assert "backend 'gpus'" in done.rerun().stderr
 
 
 @pytest.mark.slow
