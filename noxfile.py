@@ -65,3 +65,10 @@ def bench(session: nox.Session) -> None:
         session.run(*pip, "--no-deps", "shrinkray==26.9.13.0", external=True)
         env["SHRINKRAY"] = str(apart / "bin/shrinkray")
     session.run("python", "benchmarks/cases.py", *session.posargs, env=env)
+
+
+@nox.session
+def unseen(session: nox.Session) -> None:
+    """Judge minrepro on fresh samples of failures. See `nox -s unseen -- --help`."""
+    session.install("-r", "requirements-test.txt", "transformers", "expecttest", "-e", ".")
+    session.run("python", "benchmarks/unseen", *session.posargs)

@@ -110,7 +110,9 @@ class Terminal(Progress):
         console, report = self._output, result.report
         if result.source is not None:
             self.script(result.source)
-        for label, notes in (("Needs", report.needs), ("Avoided by", report.workarounds), ("", report.findings)):
+        if report.cause is not None:
+            console.print(printable(report.cause.statement))
+        for label, notes in (("Needs", report.needs), ("Avoided by", report.workarounds), ("", report.other_findings)):
             for note in notes:
                 console.print(printable(f"{label}: {note.text}" if label else note.text))
         before, after = report.original, report.reduced

@@ -30,7 +30,7 @@ from minrepro.model.errors import Stopped
 from minrepro.model.guess import Guess
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
-from minrepro.model.report import Note, Report, Size
+from minrepro.model.report import Cause, Note, Report, Size
 from minrepro.report.folder import RESUME_BEST
 from minrepro.report.header import stack_line
 from minrepro.symptoms import symptom_of
@@ -90,7 +90,7 @@ class Investigation:
 
         if report.verdict == "reproduced" and not report.stopped:
             session.progress.script(session.publish(report, conclusion.script, recording).source or "")
-            report = self._explained(report, minimized, first.guess.program)
+            report = self._explained(report, minimized, first.guess)
         return session.finish(replace(report, trials=self._trials.count), conclusion.script, recording)
 
     def _facts(self) -> dict[str, object]:
@@ -106,10 +106,17 @@ class Investigation:
         recording = self._recording
         guesses = self._framework.guesses(recording, self._symptom.is_raised) if given is None else given
         for guess in guesses:
-            if guess.program.calls:
-                yield replace(guess, program=self._symptom.with_sound_inputs(guess.program))
+            program = self._framework.with_plain_values(self._symptom.with_sound_inputs(guess.program))
+            if program.calls and not self._is_undefined(program):
+                yield replace(guess, program=program)
         if (env := {**recording.env, **recording.device_env}) and self._symptom.ends_run:
             yield Guess("a trivial op under the run's variables", self._framework.trivial_program(self._wants_gpu, env))
+
+    def _is_undefined(self, program: Program) -> bool:
+        """Say whether values that a guess made up would spoil the result by themselves."""
+        if not self._symptom.checks_values or any(tensor.values.data for tensor in program.inputs.values()):
+            return False
+        return any(departure.is_about_values for departure in self._framework.departures(program))
 
     def _first_failing(
         self, guesses: Iterable[ProgramGuess] | None, known: Report, has_rerun: bool
@@ -124,7 +131,9 @@ class Investigation:
         if isinstance(found, faults.MachineFault):
             delivered = found.delivered
             report = replace(known, verdict="environment", reduced=Size(1), verified=delivered.verified)
-            return Conclusion(replace(report, findings=found.findings, workarounds=found.fixes), delivered.script)
+            cause = Cause("environment", found.findings[0].text)
+            report = replace(report, findings=found.findings, workarounds=found.fixes, cause=cause)
+            return Conclusion(report, delivered.script)
         if isinstance(found, NotFound):
             return Conclusion(known.with_findings(*notes.nothing_reproduced(self._recording, found.tried, has_rerun)))
         return found
@@ -155,9 +164,11 @@ class Investigation:
         self._session.folder.write("administrator.md", faults.administrator_note(gpu))
         advice = Note("No trials were run on it. Send administrator.md to whoever runs it.")
         script = self._wrapping.wrapped(smoke_test([self._framework.name], on_gpu=True), self._recording.failure.title)
-        return Conclusion(replace(known, verdict="environment").with_findings(*hardware_faults(gpu), advice), script)
+        found = list(hardware_faults(gpu))
+        report = replace(known, verdict="environment", cause=Cause("environment", found[0].text))
+        return Conclusion(report.with_findings(*found, advice), script)
 
-    def _explained(self, report: Report, minimized: Minimized[Program], first: Program) -> Report:
+    def _explained(self, report: Report, minimized: Minimized[Program], first: ProgramGuess) -> Report:
         session = self._session
         session.progress.phase("explaining")
         try:

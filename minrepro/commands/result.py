@@ -22,7 +22,9 @@ class Result:
         return self.report.verdict
 
     def _repr_markdown_(self) -> str:
-        notes = (*self.report.needs, *self.report.workarounds, *self.report.findings)
+        report = self.report
+        notes = (*report.needs, *report.workarounds, *report.other_findings)
+        cause = escaped(report.cause.statement) if report.cause else ""
         code = fenced(self.source, "python") if self.source else ""
         listed = "\n".join(f"- {escaped(note.text)}" for note in notes)
-        return "\n\n".join(filter(None, (f"**{self.verdict}**: {escaped(str(self.folder))}", code, listed)))
+        return "\n\n".join(filter(None, (f"**{self.verdict}**: {escaped(str(self.folder))}", code, cause, listed)))

@@ -19,6 +19,7 @@ class Evidence:
     runs: int = 1  # a candidate fails if it does so in any of this many
     fork_runs: int = 0  # forks that it must then fail too, where a warm worker may be spoilt
     cold_runs: int = 0  # fresh processes that it must then fail too, where forks have proved misleading
+    checks_twin: bool = False  # its twin must then pass, where a reduction has slid into another bug
 
     @staticmethod
     def for_flaky(rate: float) -> Evidence:

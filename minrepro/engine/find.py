@@ -44,6 +44,25 @@ def _distinct(guesses: Iterable[Guess[T]], oracle: Oracle[T]) -> Iterator[Guess[
             yield guess
 
 
+def _batches(
+    guesses: Iterable[Guess[T]], first: int, width: int, is_large: Callable[[T], bool]
+) -> Iterator[list[Guess[T]]]:
+    """Yield the guesses that may run side by side: `first` of them, and then `width` at a time."""
+    batch: list[Guess[T]] = []
+    limit = first
+    for guess in guesses:
+        runs_alone = is_large(guess.program)
+        if batch and runs_alone:
+            yield batch
+            batch, limit = [], width
+        batch.append(guess)
+        if runs_alone or len(batch) == limit:
+            yield batch
+            batch, limit = [], width
+    if batch:
+        yield batch
+
+
 def _try(guess: Guess[T], oracle: Oracle[T], is_over: threading.Event) -> tuple[Guess[T], Outcome]:
     """Run a guess. What stops it before it reaches the failure is left out, and the rest is tried again."""
     case = guess.program
@@ -75,7 +94,7 @@ def find_failing(
     width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.is_reported_late else 1
     with contextlib.ExitStack() as stack:
         stack.callback(is_over.set)  # the wider guesses of a batch may take long, and are not waited for
-        while batch := list(itertools.islice(remaining, width)):
+        for batch in _batches(remaining, width, jobs, oracle.subject.is_large):
             for running in [oracle.trials.threads.start(_try, guess, oracle, is_over) for guess in batch]:
                 guess, outcome = running.result()
                 if oracle.shown(guess.program, outcome):
@@ -86,7 +105,6 @@ def find_failing(
                     passing.setdefault(oracle.subject.render(guess.program).digest, guess)
             if is_needless():
                 return NotFound(tried)
-            width = jobs
     for guess in itertools.islice(passing.values(), _FLAKY_GUESSES):
         if oracle.failure_rate(guess.program, Isolation.FORK, _FLAKY_RUNS):
             return _found(guess, oracle, is_flaky=True)

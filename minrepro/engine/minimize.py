@@ -1,7 +1,8 @@
 """Reduces with the cheapest evidence that turns out to be sound.
 
-Answers from workers are provisional, and each reduction ends at the gate. If fresh processes disagree, the history of
-accepted cases is searched for the last one that holds, and the reduction goes on from there on stricter evidence.
+Answers from workers are provisional. Each reduction ends at a checkpoint, where the result's twin must pass, and at
+the gate. If either disagrees, the history of accepted cases is searched for the last one that holds, and the reduction
+goes on from there on stricter evidence.
 """
 
 from __future__ import annotations
@@ -125,6 +126,17 @@ class _Minimizer(Generic[T]):
             problem.refresh()
         return problem.history
 
+    def _reduce_on_same_bug(self, case: T, oracle: Oracle[T]) -> tuple[list[T], Oracle[T]]:
+        """Twins are costly and seldom object, so they are asked at the end, and at each step only once one has."""
+        history = self._reduce(case, oracle)
+        self._trials.wind_down()
+        self._trials.threads.start(self._delivery, history[-1], oracle, RELIABLE)  # beside the twin
+        if oracle.evidence.checks_twin or oracle.keeps_twin(history[-1]):
+            return history, oracle
+        oracle = oracle.requiring(replace(oracle.evidence, checks_twin=True))
+        kept = history[: history.index(_last_that_holds(history, oracle.keeps_twin)) + 1]
+        return [*kept[:-1], *self._reduce(kept[-1], oracle)], oracle
+
     def _last_reliable(self, history: list[T], oracle: Oracle[T]) -> Minimized[T] | None:
         """A reliable script is worth more than a smaller one. Reliability is not monotonic, so this samples."""
         step = len(history) // _SAMPLED_CASES + 1
@@ -145,7 +157,7 @@ class _Minimizer(Generic[T]):
         if not had_forks:  # or asking forks again would give the same answers
             stricter.insert(0, in_forks)
         for evidence in stricter:
-            best = self._reduce(reliable.case, oracle.requiring(evidence))[-1]
+            best = self._reduce_on_same_bug(reliable.case, oracle.requiring(evidence))[0][-1]
             if _holds(result := self._verify(best, reliable.oracle, RELIABLE)):
                 return result
         return reliable
@@ -176,8 +188,8 @@ class _Minimizer(Generic[T]):
             return self._as_overrun(*as_overrun)
         if self._found.is_flaky:
             return self._as_flaky([first], oracle, oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS))
-        oracle = oracle.requiring(_cheapest_evidence(self._found, oracle))
-        history = self._reduce(first, oracle)
+        oracle.original = first  # one pass of a flaky script's twin would prove nothing
+        history, oracle = self._reduce_on_same_bug(first, oracle.requiring(_cheapest_evidence(self._found, oracle)))
         if _holds(result := self._verify(history[-1], oracle, RELIABLE)):
             return result
         if reliable := self._go_back(history, oracle):
@@ -189,11 +201,13 @@ class _Minimizer(Generic[T]):
         return self._as_flaky(history, oracle, rate)
 
     def _after_the_budget(self) -> Minimized[T]:
-        """Ship the best case if fresh processes bear it out, or else the first."""
+        """Ship the best case if its twin and fresh processes bear it out, or else the first."""
         self._trials.progress.phase("verifying")
         self._trials.wind_down()
-        results = []
-        for case in (self._best, self._found.guess.program):
+        results, first = [], self._found.guess.program
+        with self._trials.on(self._gate_budget):
+            best = self._best if self._oracle.keeps_twin(self._best) else first
+        for case in (best, first):
             deliver_with = functools.partial(self._delivery, case, self._oracle)
             delivered = deliver_with(Claim.flaky()) if self._found.is_flaky else with_claim_that_fits(deliver_with)
             results.append(Minimized(case, delivered, self._oracle, stopped="budget"))

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from minrepro.engine.evidence import Evidence
 from minrepro.engine.trials import Trials
 from minrepro.model.failure import Failure
+from minrepro.model.messages import is_out_of_memory
 from minrepro.reduce.subject import Subject
 from minrepro.symptoms.base import Symptom
 from minrepro.trials.outcome import Isolation, Outcome
@@ -30,7 +31,7 @@ class Observation:
     same: bool
     passed: bool
     summary: str
-    is_known: bool = True  # False for a trial that was cut off
+    is_known: bool = True  # False for a trial that was cut off, or ran out of memory
 
     @property
     def words(self) -> str:
@@ -46,6 +47,7 @@ class Oracle(Generic[T]):
         self.symptom = symptom
         self.evidence = Evidence()
         self.runs_alone = False  # its cases take the whole device, so none is tried beside another
+        self.original: T | None = None  # the first failing case, whose twins every later one must keep
         self._shown: dict[Hashable, tuple[Failure, float | None]] = {}  # its wording, and its seconds if it ended
         self._rejection_seconds: list[float] = []
         self._cold_confirmations = 0
@@ -114,7 +116,7 @@ class Oracle(Generic[T]):
 
     def confirms(self, case: T) -> bool:
         evidence = self.evidence
-        if not self.subject.is_valid(case):
+        if not self.subject.is_valid(case) or (evidence.checks_twin and not self.keeps_twin(case)):
             return False
         if not all(self.shows(case, Isolation.FORK) for _ in range(evidence.fork_runs)):
             return False
@@ -124,7 +126,23 @@ class Oracle(Generic[T]):
         is_affordable = self._cold_confirmations <= _MAX_COLD_CONFIRMATIONS
         return is_affordable and self.failure_rate(case, Isolation.COLD, evidence.cold_runs) == 1
 
+    def keeps_twin(self, case: T) -> bool:
+        """Say whether what makes the original pass makes this case pass too.
+
+        The case is tried first, since it is small. The original runs only if there is a doubt.
+        """
+        if self.original is None or case is self.original:
+            return True
+        for twin in self.subject.twins(self.original):
+            seen = self.observation(twin.apply(case))
+            if seen.passed:
+                return True
+            if seen.is_known and self.observation(twin.apply(self.original)).passed:
+                return False
+        return True
+
     def observation(self, case: T) -> Observation:
         outcome = self.trials.recall(self.subject.render(case), self.evidence.isolation)
         same = self.shown(case, outcome) is not None
-        return Observation(same, outcome.passed and not same, outcome.summary, is_known=not outcome.cut_off)
+        is_known = not outcome.cut_off and (same or not is_out_of_memory(outcome.summary))
+        return Observation(same, outcome.passed and not same, outcome.summary, is_known)

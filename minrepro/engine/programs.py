@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
 from minrepro.engine.trials import Trials
-from minrepro.frameworks.base import Framework, ProgramGuess, family_of, likeliest_culprit
+from minrepro.frameworks.base import Framework, ProgramGuess, by_suspicion, family_of, likeliest_culprit
+from minrepro.frameworks.domains import Departure
+from minrepro.frameworks.workarounds import Workaround, in_float32
 from minrepro.model.failure import Failure
-from minrepro.model.messages import headline, is_from_cudnn
-from minrepro.model.program import Program
+from minrepro.model.messages import headline
+from minrepro.model.program import Arg, Program
 from minrepro.model.report import Size
 from minrepro.model.script import Script
+from minrepro.model.twin import Twin
 from minrepro.model.wire import read_tensor, received
 from minrepro.probe.layout import OBSERVED_PREFIX
 from minrepro.probe.protocol import Observed
 from minrepro.reduce.program import PASSES
-from minrepro.reduce.program.calls import without_calls
+from minrepro.reduce.program.calls import alone_in_context, without_calls
 from minrepro.reduce.program.order import count_elements, size_key
 from minrepro.reduce.program.rules import ProgramSubject
 from minrepro.symptoms.base import Symptom
@@ -27,7 +31,13 @@ from minrepro.trials.outcome import Isolation, Outcome
 
 _MAX_CPU_ELEMENTS = 1 << 25  # beyond this, a second opinion from the CPU takes too long
 _IN_BALLAST = re.compile(r"^ +ballast = ", re.MULTILINE)  # as a traceback quotes it
+_LARGE_BYTES = 4 << 30
+_SUSPECTS = 4  # calls that are tried alone before the calls are bisected
 _CONTROL_FLOW = ("while", "scan", "cond")
+
+
+def _has_op(program: Program, family: str | None) -> bool:
+    return family is None or any(family_of(call) == family for call in program.calls)
 
 
 class Programs(ProgramSubject):
@@ -43,7 +53,8 @@ class Programs(ProgramSubject):
         self._trials = trials
         self._op: str | None = None
         self._checks_gradient = False
-        self._was_well_formed = False
+        self._departures: frozenset[Departure] = frozenset()
+        self._promises: frozenset[Arg] = frozenset()
         self._was_valid: Future[bool] | None = None
         self._observes_in = Isolation.FORK
 
@@ -63,9 +74,13 @@ class Programs(ProgramSubject):
 
     def start_from(self, guess: ProgramGuess) -> None:
         self._op = guess.op
-        self._checks_gradient = self._symptom.checks_values and guess.program.calls[-1].sink
-        self._was_well_formed = self.framework.is_well_formed(guess.program)
-        self._was_valid = self._trials.threads.start(self._is_accepted_elsewhere, guess.program)
+        self._checks_gradient = self._symptom.checks_values and guess.program.ends_in_gradient
+        self._departures = frozenset(self.framework.departures(guess.program))
+        self._promises = self._promises_in(guess.program)
+        self._was_valid = self._trials.threads.start(self._passes_shape_only, guess.program)
+
+    def _promises_in(self, program: Program) -> frozenset[Arg]:
+        return frozenset(arg for call in program.calls for arg in call.args if self._symptom.is_promised_by(arg))
 
     def isolation(self, case: Program, least: Isolation) -> Isolation:
         # A fork pays for a new context on the GPU, and the driver makes those one at a time. A thread may do there.
@@ -75,37 +90,39 @@ class Programs(ProgramSubject):
         return self._observes_in
 
     def admits(self, case: Program) -> bool:
-        if self._checks_gradient and not case.calls[-1].sink:  # a wrong result is another bug than a wrong gradient
+        if self._checks_gradient and not case.ends_in_gradient:  # a wrong result is another bug than a wrong gradient
             return False
-        has_op = self._op is None or any(family_of(call) == self._op for call in case.calls)
-        return has_op and (not self._was_well_formed or self.framework.is_well_formed(case))
+        is_same_call = _has_op(case, self._op) and self._promises <= self._promises_in(case)
+        return is_same_call and self._departures.issuperset(self.framework.departures(case))
 
     def is_valid(self, case: Program) -> bool:
-        """A candidate must be a valid call if the first Program was, which is found out beside the first trials."""
+        """A shape-only run must accept a candidate if it accepted the first Program."""
         if self._symptom.with_sound_inputs(case).inputs != case.inputs:
             return False
-        must_be_valid = self._was_valid is not None and self._was_valid.result()
-        return not must_be_valid or self._is_accepted_elsewhere(case)
+        return self._was_valid is None or not self._was_valid.result() or self._passes_shape_only(case)
 
-    def _is_accepted_elsewhere(self, program: Program) -> bool:
-        return bool(self.passes_shape_only(program) or self.passes_on_cpu(program))
+    def shape_only_run(self, program: Program) -> Outcome | None:
+        script = self.framework.shape_only(replace(program, check=None))
+        return None if script is None else self._trials.recall(script, Isolation.WARM)
 
-    def _second_opinion(self, outcome: Outcome) -> bool | None:
-        """Return None where it asked the same GPU library, and so says nothing new."""
-        is_repeat = is_from_cudnn(self._symptom.failure.message) and self._symptom.shown_by(outcome) is not None
-        return None if is_repeat else outcome.passed
+    def _passes_shape_only(self, program: Program) -> bool:
+        outcome = None if program.check else self.shape_only_run(program)
+        return outcome is not None and outcome.passed
 
-    def passes_shape_only(self, program: Program) -> bool | None:
-        script = None if program.check else self.framework.shape_only(program)
-        return None if script is None else self._second_opinion(self._trials.recall(script, Isolation.WARM))
+    def cpu_twin(self, case: Program) -> Twin[Program] | None:
+        is_affordable = case.on_gpu and count_elements(case, self.framework) <= _MAX_CPU_ELEMENTS
+        return Twin("on the CPU", self.framework.on_cpu) if is_affordable else None
 
-    def passes_on_cpu(self, program: Program) -> bool | None:
-        """Return None where that says nothing new, or would take too long."""
-        if not program.on_gpu or count_elements(program, self.framework) > _MAX_CPU_ELEMENTS:
-            return None
-        if self._symptom.compares_devices:
-            program = replace(program, check=None)
-        return self._second_opinion(self._trials.recall(self.render(self.framework.on_cpu(program)), Isolation.WARM))
+    def workarounds(self, case: Program) -> list[Workaround]:
+        known = (*self.framework.workarounds(case, self._symptom.failure.phase), *in_float32(case))
+        return [workaround for workaround in known if workaround.apply(case) != case]
+
+    def twins(self, case: Program) -> Sequence[Twin[Program]]:
+        if case.free_bytes is not None:
+            return [Twin("with more free memory", lambda program: replace(program, free_bytes=None))]
+        if self._symptom.depends_on_free_memory:  # any other way of computing it needs another amount
+            return []
+        return [*filter(None, [self.cpu_twin(case)]), *self.workarounds(case)]
 
     def judged(self, case: Program, outcome: Outcome) -> Outcome | None:
         if case.free_bytes is not None and _IN_BALLAST.search(outcome.output):
@@ -117,8 +134,8 @@ class Programs(ProgramSubject):
     def placed(self, case: Program, failure: Failure) -> Failure:
         """Name the op that the reduction arrived at. The call that reported the error may have been another."""
         named = [call for call in case.calls if family_of(call) == self._op]
-        call = named[-1] if named else likeliest_culprit(case)
-        phase = "backward" if case.calls[-1].sink else failure.phase or "forward"
+        call = named[-1] if named else likeliest_culprit(case, headline(failure.message))
+        phase = "backward" if case.calls[-1].sink or self._checks_gradient else failure.phase or "forward"
         # An error about a loop or a branch is not the fault of the op that happens to be left in it.
         flow = (region.kind for region in call.regions if region.kind in _CONTROL_FLOW)
         op = next(
@@ -146,6 +163,9 @@ class Programs(ProgramSubject):
     def is_stale(self, case: Program) -> bool:
         return any(tensor.like for tensor in case.inputs.values())
 
+    def is_large(self, case: Program) -> bool:
+        return sum(tensor.elements * tensor.item_bytes for tensor in case.tensors.values()) > _LARGE_BYTES
+
     def repaired(self, case: Program, outcome: Outcome) -> Program | None:
         """A long replay may trip over an op that needs real values."""
         if len(case.calls) <= 2 or outcome.status != 1 or outcome.cut_off:
@@ -153,11 +173,26 @@ class Programs(ProgramSubject):
         returned = self._observe(case, Isolation.FORK)[1]
         return without_calls(case, [returned]) if returned < len(case.calls) - 1 else None
 
-    def shortcuts(self, guess: ProgramGuess) -> Iterator[Program]:
+    def _until_first_failing_call(self, program: Program) -> Iterator[Program]:
         """Replay with a wait after each call: the first that does not return is the cause, wherever it was reported."""
-        if guess.op is not None or len(guess.program.calls) < 3:
-            return
-        program, returned = self._observe(guess.program, Isolation.FORK)
+        program, returned = self._observe(program, Isolation.FORK)
         for calls in (program.calls[returned : returned + 1], program.calls[: returned + 1]):
             if 0 < len(calls) < len(program.calls) and not calls[0].sink:
                 yield program.with_calls(calls)
+
+    def _suspects_alone(self, program: Program) -> Iterator[Program]:
+        """A backward pass does not say which call it failed for, but its error often does."""
+        feeding = (program.calls[index] for index in program.ancestors(len(program.calls) - 1))
+        ranked = by_suspicion((call for call in feeding if not call.sink), headline(self._symptom.failure.message))
+        for target in list(dict.fromkeys(call.target for call in ranked))[:_SUSPECTS]:
+            call = next(call for call in ranked if call.target == target)
+            yield from itertools.islice(alone_in_context(program, program.calls.index(call)), 1)
+
+    def shortcuts(self, guess: ProgramGuess) -> Iterator[Program]:
+        program = guess.program
+        if len(program.calls) < 3:
+            return
+        if program.calls[-1].sink and not guess.stateful and not self._symptom.is_reported_late:
+            yield from (case for case in self._suspects_alone(program) if _has_op(case, guess.op))
+        if guess.op is None:
+            yield from self._until_first_failing_call(program)

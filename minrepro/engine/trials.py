@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.model.budget import Budget
@@ -49,6 +51,15 @@ class Trials:
         """Open no more spare workers unless a trial waits for one: they would hold up the fresh processes."""
         if self._hint is not None and self._hint.spare_workers:
             self.runner.expect(Hint(self._hint.framework, self._hint.env, spare_workers=1))
+
+    @contextlib.contextmanager
+    def on(self, budget: Budget) -> Iterator[None]:
+        """Charge trials to another budget for a while."""
+        usual, self.budget = self.budget, budget
+        try:
+            yield
+        finally:
+            self.budget = usual
 
     def run(
         self, script: Script, isolation: Isolation, least_seconds: float = 0, budget: Budget | None = None

@@ -89,7 +89,9 @@ def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
     for name in program.inputs:
         yield from _about_input(program, name)
     if program.calls[-1].sink and program.check is None:
-        yield _without("the backward pass", "the forward pass alone", program.with_calls(program.calls[:-1]))
+        is_second = any(call.sink and call.results for call in program.calls[:-1])
+        words = ("the second derivative", "the first") if is_second else ("the backward pass", "the forward pass")
+        yield _without(words[0], f"{words[1]} alone", program.with_calls(program.calls[:-1]))
     for region in program.regions:
         yield _without(region.kind, "the same without it", program.without_regions(region))
     for index, call in enumerate(program.calls):

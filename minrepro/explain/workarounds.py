@@ -1,9 +1,10 @@
-"""Tries the known workarounds. One counts only if it helps the reproducer and the op at its original size."""
+"""Tries twins and workarounds. One counts only if it helps the reproducer and the op at its original size."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import wait
+from dataclasses import dataclass
 
 from minrepro.engine.oracle import Observation
 from minrepro.explain.needs import Trial
@@ -11,34 +12,42 @@ from minrepro.frameworks.workarounds import Workaround
 from minrepro.model.program import Program
 from minrepro.model.report import Note
 from minrepro.model.threads import Threads
+from minrepro.model.twin import Twin
 
 _SLOW_TRIAL_S = 1.0
 
 
-def _observations(small: Program, large: Program, trial: Trial, threads: Threads) -> Iterator[Observation]:
-    """The second is seldom needed, so it starts early only if the first is slow."""
-    first = threads.start(trial, small)
-    second = None if wait([first], _SLOW_TRIAL_S).done else threads.start(trial, large)
-    yield first.result()
-    yield second.result() if second else trial(large)
+@dataclass(frozen=True)
+class Tried:
+    """How a twin fared on the reproducer, and at the original size unless that was needless."""
+
+    twin: Twin[Program]
+    small: Observation
+    large: Observation | None
+
+    @property
+    def works(self) -> bool:
+        return self.small.passed and self.large is not None and self.large.passed
 
 
-def _judge(workaround: Workaround, reduced: Program, original: Program, trial: Trial, threads: Threads) -> Note | None:
-    small, large = workaround.apply(reduced), workaround.apply(original)
-    if small == reduced or large == original:
-        return None
-    for seen, where in zip(_observations(small, large, trial, threads), ("", " at the original size")):
-        if seen.same or not seen.is_known:
-            return None
-        if not seen.passed:
-            return Note(f"{workaround.text} only changes the error{where}, to: {seen.summary[:160]}", "changes-error")
-    return Note(workaround.text, "workaround")
+def try_twin(
+    twin: Twin[Program], reduced: Program, original: Program, trial: Trial, threads: Threads, always_both: bool = False
+) -> Tried:
+    """The original is seldom needed, so it starts early only if the reproducer is slow."""
+    first = threads.start(trial, twin.apply(reduced))
+    second = None if wait([first], _SLOW_TRIAL_S).done else threads.start(trial, twin.apply(original))
+    if not always_both and (first.result().same or not first.result().is_known):
+        return Tried(twin, first.result(), None)
+    return Tried(twin, first.result(), second.result() if second else trial(twin.apply(original)))
 
 
-def find_workarounds(
-    known: Iterable[Workaround], reduced: Program, original: Program, trial: Trial, threads: Threads
-) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
+def as_notes(workarounds: Iterable[Workaround], tried: Iterable[Tried]) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
     """Return the workarounds that work, and those that only change the error."""
-    notes = [note for note in threads.map(lambda each: _judge(each, reduced, original, trial, threads), known) if note]
-    working = tuple(note for note in notes if note.kind == "workaround")
-    return working, tuple(note for note in notes if note not in working)
+    working, changing = [], []
+    for workaround, each in zip(workarounds, tried):
+        if each.works:
+            working.append(Note(workaround.text, "workaround"))
+        elif each.large is not None and each.large.is_known and not each.large.same and not each.large.passed:
+            text = f"{workaround.text} only changes the error, to: {each.large.summary[:160]}"
+            changing.append(Note(text, "changes-error"))
+    return tuple(working), tuple(changing)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from minrepro.frameworks.call_view import CallView, NoRule
+from minrepro.frameworks.domains import Departure
 from minrepro.frameworks.writer import Writer
 from minrepro.model.guess import Guess
 from minrepro.model.program import Call, Program
@@ -51,10 +52,20 @@ def is_heavy(call: Call) -> bool:
     return family_of(call) in _FAMILIES
 
 
-def likeliest_culprit(program: Program) -> Call:
-    order = list(_FAMILIES)
-    calls = [call for call in program.calls if not call.sink] or list(program.calls)
-    return min(reversed(calls), key=lambda call: order.index(family_of(call)) if is_heavy(call) else len(order))
+def by_suspicion(calls: Iterable[Call], message: str = "") -> list[Call]:
+    """Sort calls: those that the error names, then the heavy ones by family, and later ones before earlier."""
+    order, text = list(_FAMILIES), message.lower()
+
+    def suspicion(call: Call) -> tuple[bool, int]:
+        family = family_of(call)
+        is_named = any(len(word) > 2 and word in text for word in _FAMILIES.get(family, (family,)))
+        return not is_named, order.index(family) if family in order else len(order)
+
+    return sorted(calls, key=suspicion, reverse=True)[::-1]  # reversing twice puts the later of equals first
+
+
+def likeliest_culprit(program: Program, message: str = "") -> Call:
+    return by_suspicion([call for call in program.calls if not call.sink] or program.calls, message)[0]
 
 
 class OpRules(Protocol):
@@ -65,11 +76,20 @@ class OpRules(Protocol):
     def rewrites(self, view: CallView) -> Iterator[Program | None]: ...
 
 
+class Domains(Protocol):
+    """A framework's `domains` module. Either function may raise NoRule."""
+
+    def departures(self, view: CallView) -> Iterator[Departure]: ...
+
+    def with_plain_values(self, view: CallView) -> Program: ...
+
+
 class Framework(Rules, abc.ABC):
     """All that the rest of minrepro knows about one framework."""
 
     name: str
     op_rules: OpRules
+    op_domains: Domains
     writer: type[Writer]
     distributions: str  # a pattern for the names under which it is installed
     related_packages: str  # a pattern for those whose versions a bug report should list
@@ -84,6 +104,24 @@ class Framework(Rules, abc.ABC):
     def rewrites(self, program: Program, index: int) -> Iterator[Program | None]:
         with contextlib.suppress(NoRule):
             yield from self.op_rules.rewrites(CallView(program, index))
+
+    def departures(self, program: Program) -> list[Departure]:
+        """Return the ways in which the calls leave what their documentation allows."""
+        found = []
+        if any(tensor.elements == 0 for tensor in program.inputs.values()):
+            found.append(Departure("a tensor is empty", is_misuse=False))
+        for index in range(len(program.calls)):
+            with contextlib.suppress(NoRule):
+                for departure in self.op_domains.departures(CallView(program, index)):
+                    found.append(departure)
+        return list(dict.fromkeys(found))
+
+    def with_plain_values(self, program: Program) -> Program:
+        """Return a guess with valid values in place of the zeros that an op's domain forbids."""
+        for index in range(len(program.calls)):
+            with contextlib.suppress(NoRule):
+                program = self.op_domains.with_plain_values(CallView(program, index))
+        return program
 
     @abc.abstractmethod
     def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
@@ -126,10 +164,6 @@ class Framework(Rules, abc.ABC):
     def shape_only(self, program: Program) -> Script | None:
         """Return a script that checks the forward calls without running a kernel."""
         return None
-
-    def is_well_formed(self, program: Program) -> bool:
-        """Return False if an op that does not check its operands was given ones that its documentation forbids."""
-        return True
 
     def on_cpu(self, program: Program) -> Program:
         return on_cpu(program)

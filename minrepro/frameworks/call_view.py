@@ -8,6 +8,7 @@ from minrepro.model.literals import Ref, Value
 from minrepro.model.program import Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.model.strides import Shape
+from minrepro.model.tensor import Tensor
 
 
 class NoRule(Exception):
@@ -25,12 +26,26 @@ class CallView:
     def has(self, name: str) -> bool:
         return isinstance(self.call.get(name), Ref)
 
+    def tensor(self, name: str) -> Tensor | None:
+        """Return an argument that is an input of the Program. What is known of a call's result may be out of date."""
+        value = self.call.get(name)
+        return self.program.inputs.get(value.name) if isinstance(value, Ref) else None
+
     def shape(self, name: str) -> Shape:
         """Only inputs can be resized, so an operand that another call produces rules the rule out."""
-        value = self.call.get(name)
-        if not isinstance(value, Ref) or value.name not in self.program.inputs:
+        if (tensor := self.tensor(name)) is None:
             raise NoRule
-        return self.program.inputs[value.name].shape
+        return tensor.shape
+
+    def with_tensors(self, /, **tensors: Tensor) -> Program:
+        """Give the named arguments these inputs. One that served as several arguments is parted."""
+        names = {}
+        for name in tensors:
+            old = self.call.get(name)
+            is_its_own = isinstance(old, Ref) and self.call.operands.count(old.name) == 1
+            names[name] = old.name if isinstance(old, Ref) and is_its_own else f"{self.index}/{name}"
+        program = self.program.with_inputs({names[name]: tensor for name, tensor in tensors.items()})
+        return program.with_call(self.index, self.call.with_values(**{name: Ref(names[name]) for name in tensors}))
 
     def integer(self, name: str, default: int | None = None) -> int:
         value = self.call.get(name, default)
@@ -47,7 +62,7 @@ class CallView:
             raise NoRule
         return numbers * count if len(numbers) == 1 else numbers
 
-    def changed(self, **new: Value) -> Program | None:
+    def changed(self, /, **new: Value) -> Program | None:
         """A tensor argument takes its new value as a shape. Absent arguments are skipped."""
         shapes: dict[str, Shape] = {}
         literals: dict[str, Value] = {}

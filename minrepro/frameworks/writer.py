@@ -81,6 +81,7 @@ class Writer(abc.ABC):
     all_finite: str
     any_nan: str
     norm: str
+    same_infinities: str  # about two
 
     def __init__(self, program: Program, observe: bool = False) -> None:
         self.program = program

@@ -61,7 +61,9 @@ class Call:
     args: tuple[Arg, ...] = ()
     results: tuple[CallResult, ...] = ()
     regions: tuple[Region, ...] = ()  # outermost first
-    sink: bool = False  # consumes whatever the program computed last, as a backward pass does
+    # A sink differentiates its first argument, which follows whatever was computed last when calls are dropped. One
+    # that returns gradients lists in `inputs` the tensors that they are taken for.
+    sink: bool = False
     location: str | None = None  # "file:line" in the user's code
 
     def __post_init__(self) -> None:
@@ -78,7 +80,7 @@ class Call:
     def get(self, name: str, default: Value = None) -> Value:
         return next((arg.value for arg in self.args if arg.name == name), default)
 
-    def with_values(self, **values: Value) -> Call:
+    def with_values(self, /, **values: Value) -> Call:
         """Change the named arguments that are present."""
         args = (replace(arg, value=values[arg.name]) if arg.name in values else arg for arg in self.args)
         return replace(self, args=tuple(args))
@@ -122,6 +124,10 @@ class Program:
     @property
     def regions(self) -> tuple[Region, ...]:
         return tuple(dict.fromkeys(region for call in self.calls for region in call.regions))
+
+    @property
+    def ends_in_gradient(self) -> bool:
+        return self.calls[-1].sink or any(region.kind == "grad" for region in self.calls[-1].regions)
 
     @property
     def on_gpu(self) -> bool:

@@ -11,6 +11,16 @@ FORMAT_VERSION = 1
 Verdict = Literal["reproduced", "environment", "unverified", "not-reproduced", "no-failure"]
 _EXIT_CODES = {"reproduced": 0, "environment": 0, "unverified": 0, "not-reproduced": 1, "no-failure": 3}
 EXIT_INTERRUPTED = 130
+CauseKind = Literal["library", "unsupported", "usage", "arithmetic", "resources", "environment", "unknown"]
+_CAUSE_LABELS = {
+    "library": "a fault of the library",
+    "unsupported": "a case that the library does not support",
+    "usage": "probably a mistake in the calling code",
+    "arithmetic": "the model's own arithmetic",
+    "resources": "too little memory",
+    "environment": "the machine or its settings",
+    "unknown": "unknown",
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,22 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Cause:
+    """Whose fault the user's failure is, and the evidence for that."""
+
+    kind: CauseKind
+    text: str
+
+    @property
+    def statement(self) -> str:
+        return f"Cause: {_CAUSE_LABELS[self.kind]}. {self.text}"
+
+    @property
+    def is_users(self) -> bool:
+        return self.kind in ("usage", "arithmetic")
+
+
+@dataclass(frozen=True)
 class PassCount:
     """What one pass of the reducer cost and found, over all its turns."""
 
@@ -73,10 +99,20 @@ class Report:
     operations: tuple[dict[str, Any], ...] = ()  # what a log describes
     stopped: Literal["interrupted", "budget"] | None = None  # why the reduction ended early
     passes: tuple[PassCount, ...] = ()
+    cause: Cause | None = None
     format_version: int = FORMAT_VERSION
 
     def with_findings(self, *findings: Note) -> Report:
         return replace(self, findings=(*self.findings, *findings))
+
+    def with_cause(self, cause: Cause) -> Report:
+        """Programs that read the finding of the kind `cause` still get it."""
+        return replace(self.with_findings(Note(cause.text, "cause")), cause=cause)
+
+    @property
+    def other_findings(self) -> tuple[Note, ...]:
+        """Return the findings that do not repeat the cause."""
+        return tuple(note for note in self.findings if self.cause is None or note.text != self.cause.text)
 
     @property
     def exit_code(self) -> int:

@@ -33,22 +33,44 @@ def _distance(got: Any, want: Any) -> float:
     return float(np.linalg.norm(a[known] - b[known]) / (np.linalg.norm(b[known]) + 1e-30))
 
 
+def _integer_finding(
+    op: str, operands: Sequence[Any], got: Any, want: Any, exactly: Callable[[Sequence[Any]], Any]
+) -> tuple[str, dict[str, Any]] | None:
+    """Integers are not rounded. But what overflows may wrap or saturate, so only what fits the dtype is compared."""
+    got, want = np.asarray(got), np.asarray(want)
+    wrong = got != want
+    if wrong.any():
+        wrong &= np.asarray(exactly([np.asarray(value).astype(np.float32) for value in operands])) == want
+    message = f"The result of {op} differs from the CPU's in {wrong.sum()} of {wrong.size} elements"
+    return (message, {"kind": "cpu", "tolerance": 0.0}) if wrong.any() else None
+
+
+def _has_other_infinities(got: Any, want: Any) -> bool:
+    a, b = np.asarray(got), np.asarray(want)
+    return bool(((np.isinf(a) & np.isfinite(b)) | (np.isfinite(a) & np.isinf(b))).any())
+
+
 def mismatch_finding(
     op: str, operands: Sequence[Any], got: Any, want: Any, on_cpu: Callable[[Sequence[Any]], Any]
 ) -> tuple[str, dict[str, Any]] | None:
     """A difference counts if it is large for the dtype, and far larger than what rounding the operands does."""
+    if not is_float(got):
+        return _integer_finding(op, operands, got, want, on_cpu)
     is_short = any(is_float(value) and np.asarray(value).itemsize < 4 for value in (*operands, got))
     tolerance, error = 0.1 if is_short else 0.02, _distance(got, want)
-    if error <= tolerance:
+    # The reference has the same dtype here, so in a short one it may overflow where the device does not.
+    has_other_infinities = not is_short and _has_other_infinities(got, want)
+    if error <= tolerance and not has_other_infinities:
         return None
     noise = np.random.default_rng(0)
     rounded = [
         (a * (1 + tolerance / 20 * noise.standard_normal(a.shape))).astype(a.dtype) if is_float(a) else a
         for a in map(np.asarray, operands)
     ]
-    if error <= _SENSITIVITY_MARGIN * _distance(on_cpu(rounded), want):
+    nearby = on_cpu(rounded)
+    if has_other_infinities and not _has_other_infinities(nearby, want):
+        return f"The result of {op} is infinite on one device and finite on the other", {"kind": "infinities"}
+    if error <= max(tolerance, _SENSITIVITY_MARGIN * _distance(nearby, want)):
         return None
-    return f"The result of {op} differs from the CPU's by {error:.0%} of its norm", {
-        "kind": "cpu",
-        "tolerance": tolerance,
-    }
+    message = f"The result of {op} differs from the CPU's by {error:.0%} of its norm"
+    return message, {"kind": "cpu", "tolerance": tolerance}

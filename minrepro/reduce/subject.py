@@ -10,6 +10,7 @@ from minrepro.model.failure import Failure
 from minrepro.model.guess import Guess
 from minrepro.model.report import Size
 from minrepro.model.script import Script
+from minrepro.model.twin import Twin
 from minrepro.trials.outcome import Isolation, Outcome
 
 T = TypeVar("T")
@@ -51,8 +52,12 @@ class Subject(abc.ABC, Generic[T]):
         return True
 
     def is_valid(self, case: T) -> bool:
-        """Say whether a failing case is fit to be accepted. This may run trials of its own."""
+        """Say whether a failing case is fit to be accepted. This may run a cheap trial of its own."""
         return True
+
+    def twins(self, case: T) -> Sequence[Twin[T]]:
+        """Return the changes that may make the case pass, the most telling first."""
+        return ()
 
     def isolation(self, case: T, least: Isolation) -> Isolation:
         """Return the cheapest isolation that this case can have, and that is at least as sound as `least`."""
@@ -73,6 +78,10 @@ class Subject(abc.ABC, Generic[T]):
     def observed(self, case: T) -> T:
         """Return the same case with what it remembers of its last run brought up to date."""
         return case
+
+    def is_large(self, case: T) -> bool:
+        """Say whether the case takes so much memory that no other guess should run beside it."""
+        return False
 
     def repaired(self, case: T, outcome: Outcome) -> T | None:
         """Return a guess without the part that kept it from reaching the failure, if there is such a part."""

@@ -11,11 +11,12 @@ from typing import Any
 from minrepro.model.failure import Failure
 from minrepro.model.messages import printable
 from minrepro.model.recording import Event, Recording
-from minrepro.model.report import Note, Report, Verified
+from minrepro.model.report import Cause, Note, Report, Verified
 from minrepro.symptoms import symptom_of
 
 MAX_CHARACTERS = 65_536  # GitHub's limit for an issue
 _MAX_LOG, _MAX_SOURCE, _MAX_NOTES, _MAX_NOTE = 6000, 30_000, 14, 400
+_MAX_CAUSE = 800
 _LAST_OPS = 12
 _START_UP_LINE = re.compile(
     r"^(.*(absl::InitializeLog|cpu_feature_guard|oneDNN custom operations)|To enable the following instr).*\n",
@@ -96,6 +97,8 @@ def _parts(report: Report, failure: Failure, source: str | None, recording: Reco
     summary += f" The script below failed {verified.failed} of {verified.runs} runs in fresh processes." * bool(
         verified.runs
     )
+    if report.cause is not None and not report.cause.is_users:
+        summary += f"\n\n{escaped(report.cause.statement)[:_MAX_CAUSE]}"
     if source is not None:
         code = (
             fenced(source, "python") if len(source) <= _MAX_SOURCE else "The script is too long to quote: see repro.py."
@@ -106,7 +109,8 @@ def _parts(report: Report, failure: Failure, source: str | None, recording: Reco
         )
     else:
         code = "No script reproduces it."
-    lists = (("What it needs", report.needs), ("What avoids it", report.workarounds), ("Findings", report.findings))
+    findings = report.other_findings
+    lists = (("What it needs", report.needs), ("What avoids it", report.workarounds), ("Findings", findings))
     analysis = "\n\n".join(filter(None, (_bullets(heading, notes) for heading, notes in lists)))
     return _Parts(
         summary, code, fenced(_clipped(_log(failure, verified), _MAX_LOG)), analysis, _system(report.environment)
@@ -137,6 +141,15 @@ def _fields(report: Report, parts: _Parts) -> dict[str, str]:
     }
 
 
+def _plain_fields(cause: Cause, parts: _Parts) -> dict[str, str]:
+    """A bug template would invite the user to file what the maintainers will close."""
+    return {
+        "Why": escaped(cause.statement)[:_MAX_CAUSE],
+        "What fails": "\n\n".join(filter(None, (parts.summary, parts.code, parts.log, parts.analysis))),
+        "Versions": parts.system,
+    }
+
+
 def issue_text(report: Report, source: str | None, recording: Recording | None) -> str:
     failure = report.failure
     if failure is None:
@@ -146,6 +159,10 @@ def issue_text(report: Report, source: str | None, recording: Recording | None) 
         return f"# {heading}\n\n{_bullets('Findings', report.findings)}\n"
     title = f"{failure.op}: {failure.title}" if failure.op else failure.title
     title = textwrap.wrap(title, 200, max_lines=1, placeholder=" ...")[0] if title.strip() else title
-    fields = _fields(report, _parts(report, failure, source, recording))
+    parts = _parts(report, failure, source, recording)
+    if report.cause is not None and report.cause.is_users:
+        title, fields = f"Probably not a framework bug: {title}", _plain_fields(report.cause, parts)
+    else:
+        fields = _fields(report, parts)
     sections = (f"### {heading}\n\n{text.strip()}" for heading, text in fields.items() if text)
     return "\n\n".join([f"# {escaped(title)}", *sections]) + "\n"

@@ -9,24 +9,52 @@ from typing import Any, ClassVar, Literal
 
 from minrepro.frameworks.writer import Writer
 from minrepro.model.failure import Failure
-from minrepro.model.program import Program
-from minrepro.model.report import Note, Verified
+from minrepro.model.program import Arg, Program
+from minrepro.model.report import Cause, Note, Verified
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.trials.outcome import Isolation, Outcome
 
 # Where the failure to compare with was seen. A paste may be cut off, or from a release with other class names. The
 # same script fails at the same line, which tells apart errors that have no text.
 Origin = Literal["run", "paste", "same script"]
+_TELLING_SIZE = 16  # sizes that merely disagree with each other shrink further than this
 
 
 @dataclass(frozen=True)
 class Opinions:
-    """Which other runs accept the reduced call. None stands for a run that was not made, or that says nothing new."""
+    """What other runs say about the user's call. None stands for a run that was not made, or that has no vote."""
 
-    on_gpu: bool
-    shapes: bool | None = None
-    cpu: bool | None = None
-    cpu_at_original_size: bool | None = None
+    on_gpu: bool = False
+    in_gradient: bool = False  # the forward call had passed
+    misuse: str | None = None  # how it leaves its documented domain
+    passes_as_is: str | None = None  # where the very same call passes, as in "on the CPU"
+    passes_changed: str | None = None  # where it passes with another dtype or layout
+    rejection: str | None = None  # a sentence on another run that refuses its arguments
+    has_valid_shapes: bool = False  # a shape-only run accepts it
+    fails_on_cpu: bool = False  # in the same way
+    size_limit: tuple[str, int] | None = None  # a size at which it fails whatever the values, and below which it passes
+
+    @property
+    def as_misuse(self) -> Cause | None:
+        if self.misuse is not None:
+            return Cause("usage", f"The call is outside what its documentation allows: {self.misuse}.")
+        return None
+
+    @property
+    def validity(self) -> str | None:
+        """Return the best evidence that the call is valid, as a sentence."""
+        if self.passes_as_is is not None:
+            return f"The same call passes {self.passes_as_is}."
+        found = ["a shape-only run accepts the call"] if self.has_valid_shapes else []
+        if self.passes_changed is not None:
+            found.append(f"it passes {self.passes_changed}")
+        if self.size_limit is not None and (found or self.size_limit[1] >= _TELLING_SIZE):
+            found.append("it passes with {} below {}".format(*self.size_limit))
+        text = ", and ".join(found)
+        return f"{text[0].upper()}{text[1:]}." if text else None
+
+
+UNKNOWN = Cause("unknown", "No other run of this call shows whose fault it is.")
 
 
 class Symptom(abc.ABC):
@@ -90,6 +118,10 @@ class Symptom(abc.ABC):
         """Return the program without input values that would trip its check whatever the calls do."""
         return program
 
+    def is_promised_by(self, argument: Arg) -> bool:
+        """Say whether an argument promises that this failure cannot happen. Without it, the bug would be another."""
+        return False
+
     def title(self, shown: Failure) -> str:
         """Return the first line of a script. `shown` is worded as that script fails, and names the op."""
         return shown.title
@@ -102,9 +134,9 @@ class Symptom(abc.ABC):
         """Return the symptom that this failure has if it is a write past the end of a buffer."""
         return None
 
-    def cause(self, opinions: Opinions) -> tuple[Note, ...]:
-        """Say whose fault it looks like."""
-        return ()
+    def cause(self, opinions: Opinions) -> Cause:
+        """Say whose fault it is, as far as the evidence goes."""
+        return UNKNOWN
 
     def without_op(self) -> str:
         """Return the sentence for a run that failed so with no framework call behind it."""

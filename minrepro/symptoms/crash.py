@@ -6,7 +6,7 @@ import re
 
 from minrepro.model.failure import Failure
 from minrepro.model.messages import fatal_line
-from minrepro.model.report import Note, Verified
+from minrepro.model.report import Cause, Verified
 from minrepro.symptoms.base import Opinions, Symptom
 from minrepro.symptoms.exception import Raised
 from minrepro.trials.outcome import Outcome
@@ -39,8 +39,14 @@ class Crash(Raised):
     def on_any_heap(self) -> Symptom | None:
         return Overrun(self.failure) if _is_bare(self.failure) else None
 
-    def _cause_where_cpu_fails(self, opinions: Opinions) -> str:
-        return "It crashes the process, which no call should do: valid or not, this is worth reporting."
+    def cause(self, opinions: Opinions) -> Cause:
+        crashes = "No call should crash the process"
+        rejection = None if opinions.passes_as_is else opinions.rejection
+        if fault := (misuse.text if (misuse := opinions.as_misuse) else rejection):
+            return Cause("usage", f"{fault} {crashes}, so the missing check is worth reporting too.")
+        if opinions.validity:
+            return Cause("library", f"{crashes}. {opinions.validity}")
+        return Cause("unknown", f"{crashes}: valid or not, this one is worth reporting.")
 
     def without_op(self) -> str:
         text = f"The command was ended by {self.failure.type}, with no framework op behind it."
@@ -59,6 +65,7 @@ class Overrun(Crash):
     def shown_by(self, outcome: Outcome) -> Failure | None:
         return next(filter(_is_bare, outcome.failures), None)
 
-    def cause(self, opinions: Opinions) -> tuple[Note, ...]:
-        note = Note("The signal changes with the state of the heap: the call writes outside its buffers.", "cause")
-        return (note, *super().cause(opinions))
+    def cause(self, opinions: Opinions) -> Cause:
+        cause = super().cause(opinions)
+        overrun = "The signal changes with the state of the heap: the call writes outside its buffers."
+        return Cause(cause.kind, f"{overrun} {cause.text}")

@@ -6,18 +6,13 @@ import re
 
 from minrepro.model.failure import Failure
 from minrepro.model.messages import core_sentence, error_codes, is_sticky
-from minrepro.model.report import Note
-from minrepro.symptoms.base import Opinions, Origin, Symptom
+from minrepro.model.report import Cause
+from minrepro.model.wording import Wording, wording_of
+from minrepro.symptoms.base import UNKNOWN, Opinions, Origin, Symptom
 from minrepro.trials.outcome import Outcome
 
 _MIN_PASTED_TEXT = 24  # less than this is the start of too many errors
-_DELIBERATE = re.compile(
-    r"out of (range|bounds)|outside the valid range|is not in \[|\bmust (be|have|match)\b|should be|at least"
-    r"|modified by an inplace operation|a second time|does not work for|not positive.definite|only (defined|for)\b"
-    r"|Negative dimension",
-    re.IGNORECASE,
-)
-_INTERNAL = re.compile(r"internal|please report|check failed|unimplemented", re.IGNORECASE)
+_HUGE_SIZE = 1024  # a check that objects only to sizes this large is a limit of the kernel
 
 
 class Raised(Symptom):
@@ -64,29 +59,33 @@ class Raised(Symptom):
     def shown_by(self, outcome: Outcome) -> Failure | None:
         return next(filter(self._is_same, outcome.failures), None)
 
-    def _cause_where_cpu_fails(self, opinions: Opinions) -> str | None:
-        if opinions.cpu is False and opinions.cpu_at_original_size:
-            return "The CPU accepts the call at its original size, but rejects this smaller one."
-        if opinions.shapes is False:
-            return "A shape-only run rejects this call too, so this looks like a usage error."
-        if opinions.cpu is False:
-            return "The CPU rejects this call too, so this looks like a usage error or an unsupported case."
-        if _DELIBERATE.search(self.failure.title) and not _INTERNAL.search(self.failure.title):
-            return "The error reads like a deliberate check of the arguments, so this looks like a usage error."
-        return "A shape-only run accepts the forward call." if opinions.shapes else None
+    @staticmethod
+    def _cause_of_check(opinions: Opinions) -> Cause:
+        """A check in a backward pass objects to what autograd gave it, since the user's own call was accepted."""
+        if opinions.has_valid_shapes and opinions.size_limit and opinions.size_limit[1] >= _HUGE_SIZE:
+            return Cause("unsupported", f"The error is a limit of this kernel. {opinions.validity}")
+        if opinions.in_gradient:
+            return UNKNOWN
+        cure = f" The call passes {opinions.passes_changed}." if opinions.passes_changed else ""
+        return Cause("usage", f"The error is the op's own check of its arguments.{cure}")
 
-    def cause(self, opinions: Opinions) -> tuple[Note, ...]:
-        text: str | None
-        # A shape-only run and a CPU run sometimes disagree, so only both together speak of a library bug.
-        if opinions.shapes and opinions.cpu:
-            text = "The CPU and a shape-only run both accept this call, so this looks like a library bug."
-        elif opinions.cpu:
-            text = "The CPU accepts this call" + (
-                ", but a shape-only run does not." if opinions.shapes is False else "."
-            )
-        else:
-            text = self._cause_where_cpu_fails(opinions)
-        return (Note(text, "cause"),) if text else ()
+    def cause(self, opinions: Opinions) -> Cause:
+        wording, validity = wording_of(self.failure.title), opinions.validity
+        if misuse := opinions.as_misuse:
+            return misuse
+        if wording is Wording.MISUSE:
+            return Cause("usage", opinions.rejection or "The error is the framework's own check of how it is called.")
+        if opinions.passes_as_is and (wording.is_check or wording is Wording.UNSUPPORTED):
+            return Cause("unsupported", f"The error states a limit of this implementation. {validity}")
+        if opinions.passes_as_is:
+            return Cause("library", f"{validity}")
+        if wording is Wording.UNSUPPORTED:
+            return Cause("unsupported", f"The error says so itself. {validity or ''}".strip())
+        if opinions.rejection:
+            return Cause("usage", opinions.rejection)
+        if wording is Wording.INTERNAL and validity:
+            return Cause("library", f"The error is an internal one, and no check of the arguments. {validity}")
+        return self._cause_of_check(opinions) if wording.is_check else UNKNOWN
 
     def without_op(self) -> str:
         failure = self.failure

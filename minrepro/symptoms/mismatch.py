@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from minrepro.frameworks.writer import Writer
-from minrepro.model.report import Note
+from minrepro.model.report import Cause, Note
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms.base import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 from minrepro.trials.outcome import Isolation
 
@@ -36,6 +37,18 @@ class Mismatch(OwnCheck):
         check = writer.program.check
         if check is None:
             return writer.plain_lines()
-        difference = "(got - want)" if writer.norm.startswith("{}") else "got - want"
-        test = f"{writer.norm.format(difference)} <= {check.tolerance} * (1 + {writer.norm.format('want')})"
+        difference = writer.norm.format("(got - want)" if writer.norm.startswith("{}") else "got - want")
+        if check.kind == "infinities":
+            test = writer.same_infinities.format("got", "want")
+        elif check.tolerance:
+            test = f"{difference} <= {check.tolerance} * (1 + {writer.norm.format('want')})"
+        else:
+            test = f"{difference} == 0"
         return writer.compared_lines(f'assert {test}, f"the GPU gives {{got}}, the CPU {{want}}"')
+
+    def cause(self, opinions: Opinions) -> Cause:
+        if misuse := opinions.as_misuse:
+            return misuse
+        if where := opinions.passes_as_is or opinions.passes_changed:
+            return Cause("library", f"The difference is more than rounding explains, and the two agree {where}.")
+        return UNKNOWN

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from minrepro.frameworks.writer import Writer
-from minrepro.model.program import Program
-from minrepro.model.report import Note
+from minrepro.model.program import Arg, Program
+from minrepro.model.report import Cause
 from minrepro.model.tensor import Tensor, Values
 from minrepro.probe.protocol import ProbeOptions
-from minrepro.symptoms.base import Opinions
+from minrepro.symptoms.base import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
 
@@ -44,7 +45,7 @@ class NonFinite(OwnCheck):
         program = writer.program
         if program.check is None:
             return writer.plain_lines()
-        what = "a gradient" if program.calls[-1].sink else "the result"
+        what = "a gradient" if program.ends_in_gradient else "the result"
         if program.check.kind == "finite":
             return writer.checked_lines(
                 lambda value: f'assert {writer.all_finite.format(value)}, "{what} is not finite"'
@@ -56,13 +57,16 @@ class NonFinite(OwnCheck):
         keeps_infinity = program.check is not None and program.check.kind != "finite"
         return program.map_inputs(lambda tensor: _without_non_finite(tensor, keeps_infinity))
 
-    def cause(self, opinions: Opinions) -> tuple[Note, ...]:
-        if opinions.cpu:
-            return (
-                Note("The CPU gives finite values for the same inputs, so this looks like a library bug.", "cause"),
-            )
-        if opinions.on_gpu and opinions.cpu is None:
-            return ()
-        return (
-            Note("The CPU gives this non-finite value: it is the model's arithmetic, and no library bug.", "cause"),
-        )
+    def is_promised_by(self, argument: Arg) -> bool:
+        return re.search(r"inf(inity)?$|(^|_)nan", argument.name or "") is not None and argument.value is not False
+
+    def cause(self, opinions: Opinions) -> Cause:
+        if misuse := opinions.as_misuse:
+            return misuse
+        if opinions.passes_as_is:
+            return Cause("library", f"The same call gives finite values {opinions.passes_as_is}.")
+        if opinions.on_gpu and not opinions.fails_on_cpu:
+            return UNKNOWN
+        where = "on the CPU too" if opinions.on_gpu else "on every back end that was tried"
+        cure = f" It is finite {opinions.passes_changed}." if opinions.passes_changed else ""
+        return Cause("arithmetic", f"These inputs give a value that is not finite {where}.{cure}")

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.frameworks.call_view import CallView
-from minrepro.frameworks.jax import calls, guesses, rules, workarounds
+from minrepro.frameworks.jax import calls, domains, guesses, rules, workarounds
 from minrepro.frameworks.jax.render import JaxWriter
 from minrepro.frameworks.workarounds import Workaround
 from minrepro.model.literals import Ref
@@ -25,6 +24,7 @@ class Jax(Framework):
     related_packages = r"jax.*"
     open_device = "jax.devices()"
     op_rules = rules
+    op_domains = domains
     places_tensors = False
     compiles_each_trial = True
 
@@ -53,11 +53,9 @@ class Jax(Framework):
         plain = program.without_regions(*(region for region in program.regions if region.kind in ("grad", "jvp")))
         return self.render(replace(guesses.within(plain, "eval_shape"), free_bytes=None))
 
-    def is_well_formed(self, program: Program) -> bool:
-        return all(rules.is_well_formed(CallView(program, index)) for index in range(len(program.calls)))
-
     def on_cpu(self, program: Program) -> Program:
-        return replace(super().on_cpu(program), settings={**program.settings, "jax_default_device": "cpu"})
+        moved = super().on_cpu(workarounds.without_cudnn(program))
+        return replace(moved, settings={**program.settings, "jax_default_device": "cpu"})
 
     def attachments(self, program: Program, phase: str | None) -> dict[str, Script]:
         if phase not in ("compile", "run"):

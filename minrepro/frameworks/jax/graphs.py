@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from minrepro.frameworks.jax.lift import Equation, Opaque, literal, public_call
+from minrepro.frameworks.jax.custom import lift_custom
+from minrepro.frameworks.jax.lift import Equation, Opaque, literal, make_call, public_call
 from minrepro.model.literals import Ref, Value
 from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.tensor import Tensor, Values
@@ -55,6 +56,7 @@ class Lifter:
         self._tensors: dict[str, Tensor] = {}
         self._calls: list[Call] = []
         self._numbers = itertools.count(1)
+        self.input_ids: dict[str, int] = {}  # the recorded variable behind each input
 
     def _new(self, array: dict[str, Any], values: Values | None = None) -> Ref:
         name = f"t{next(self._numbers)}"
@@ -73,7 +75,8 @@ class Lifter:
                 else self._new(atom["array"], Values.of(value))
             )
         if atom["id"] not in scope:
-            scope[atom["id"]] = self._new(atom["array"])
+            scope[atom["id"]] = ref = self._new(atom["array"])
+            self.input_ids[ref.name] = atom["id"]
         return scope[atom["id"]]
 
     def _define(self, atoms: Sequence[dict[str, Any]], values: Sequence[Value], scope: dict[int, Value]) -> None:
@@ -103,10 +106,35 @@ class Lifter:
             if name in _IDENTITIES:
                 self._define(equation["out"], operands, scope)
             elif not bodies and None not in operands:
-                call = public_call(Equation(name, tuple(operands), equation["params"], self._signatures.get(name)))
-                if call is not None:
-                    self._add(replace(call, regions=regions, location=equation.get("location")), equation, scope)
+                self._lift(equation, operands, regions, scope)
         return [self._read(atom, scope) for atom in jaxpr["out"]]
+
+    def _tensor(self, value: Value) -> Tensor | None:
+        return self._tensors[value.name] if isinstance(value, Ref) else None
+
+    def _lift(
+        self, recorded: dict[str, Any], operands: list[Value], regions: tuple[Region, ...], scope: dict[int, Value]
+    ) -> None:
+        name = recorded["primitive"]
+        equation = Equation(name, tuple(operands), recorded["params"], self._signatures.get(name))
+        lifted = lift_custom(equation, self._tensor)
+        call = lifted.call if lifted else public_call(equation)
+        if call is None:
+            return
+        call = replace(call, regions=regions, location=recorded.get("location"))
+        if lifted is not None and isinstance(lifted.cotangent, Ref):
+            self._add_gradient(call, lifted.cotangent, lifted.result_path)
+        else:
+            self._add(call, recorded, scope)
+
+    def _add_gradient(self, call: Call, cotangent: Ref, path: tuple[int, ...]) -> None:
+        """Add the gradient of `(call * cotangent).sum()`. What used the primitive's results gets inputs."""
+        regions = (*call.regions, Region("grad", number=next(self._numbers)))
+        result, product = (CallResult(f"t{next(self._numbers)}", self._tensors[cotangent.name], p) for p in (path, ()))
+        self._tensors |= {result.name: result.tensor, product.name: product.tensor}
+        weighted = make_call("jax.lax.mul", x=Ref(result.name), y=cotangent)
+        self._calls.append(replace(call, results=(result,), regions=regions))
+        self._calls.append(replace(weighted, results=(product,), regions=regions, location=call.location))
 
     def _add(self, call: Call, equation: dict[str, Any], scope: dict[int, Value]) -> None:
         returns_many = equation["many"] and call.name not in ("reduce_window", "reduce", "dot_product_attention")

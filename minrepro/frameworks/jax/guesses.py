@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
+from minrepro.frameworks.jax.custom import ATTENTION, LSTM
 from minrepro.frameworks.jax.graphs import Lifter
 from minrepro.model.guess import Guess
 from minrepro.model.program import Call, Program, Region
@@ -16,6 +17,7 @@ from minrepro.model.tensor import Values
 
 _SUSPECTS = 8
 _RECENT_GRAPHS = 4
+_SMALL_INTEGERS = 3  # their sums of products seldom overflow
 _HINTS = {
     "conv": r"conv|num_dimensions",
     "matmul": r"dot|gemm|matmul|blas",
@@ -29,15 +31,18 @@ def within(program: Program, *kinds: str) -> Program:
     return replace(program, calls=tuple(replace(call, regions=regions + call.regions) for call in program.calls))
 
 
+def _with_settings(program: Program, recording: Recording, event: Event) -> Program:
+    waits = event.phase == "run" or recording.culprit is None
+    return replace(program, settings={**event.settings, **({"wait": True} if waits else {})}, env=recording.env)
+
+
 def _programs(recording: Recording, event: Event) -> list[Program]:
     graph = recording.graphs.get(event.graph or "")
     if graph is None:
         return []
     programs: list[Program | None] = [Lifter(graph).jaxpr(jaxpr) for jaxpr in graph["jaxprs"]]
     programs.insert(1, Lifter(graph).public(graph["call"]) if graph.get("call") else None)
-    waits = event.phase == "run" or recording.culprit is None
-    settings = {**event.settings, **({"wait": True} if waits else {})}
-    return [replace(p, settings=settings, env=recording.env) for p in programs if p is not None and p.calls]
+    return [_with_settings(p, recording, event) for p in programs if p is not None and p.calls]
 
 
 def _suspect_events(recording: Recording) -> list[Event]:
@@ -57,21 +62,42 @@ def whole_step(recording: Recording) -> Program:
     return max(programs, key=lambda program: len(program.calls), default=Program({}, ()))
 
 
+def _gradients(call: Call) -> tuple[Region, ...]:
+    return tuple(region for region in call.regions if region.kind == "grad")
+
+
+def _alone(program: Program, call: Call) -> Program:
+    return program.with_calls([replace(call, regions=_gradients(call))])
+
+
+def _for_each_operand(program: Program) -> Iterator[Program]:
+    """A check looks at one gradient, and the recording does not say which of them was spoilt."""
+    if not program.ends_in_gradient:
+        yield program
+        return
+    for name in dict.fromkeys(program.calls[0].operands):
+        if program.tensors[name].is_float:
+            yield program.with_inputs({name: replace(program.tensors[name], requires_grad=True)})
+
+
 def _suspects(program: Program, message: str) -> list[Call]:
     """Return one heavy op of each kind.
 
-    First those that the message speaks of, and then those with unusual operands.
+    First those that the message speaks of, then cuDNN's own, and then those with unusual operands.
     """
 
     def kind(call: Call) -> tuple[object, ...]:
         operands = tuple((program.tensors[name].dtype, program.tensors[name].rank) for name in call.operands)
-        return (call.target, operands, tuple(arg.name for arg in call.args))
+        return (call.target, operands, tuple(arg.name for arg in call.args), bool(_gradients(call)))
 
-    def priority(call: Call) -> tuple[bool, bool, bool, int]:
+    def priority(call: Call) -> tuple[bool, bool, bool, bool, bool, int]:
         tensors = [program.tensors[name] for name in call.operands]
         is_named = re.search(_HINTS.get(family_of(call), re.escape(call.name)), message, re.IGNORECASE)
         is_usual = all(tensor.dtype == "float32" for tensor in tensors)
-        return (not is_named, not is_heavy(call), is_usual, -max((tensor.rank for tensor in tensors), default=0))
+        rank = max((tensor.rank for tensor in tensors), default=0)
+        is_cudnns = call.target in (ATTENTION, LSTM)
+        # Their gradient runs the forward kernel too, so it comes first.
+        return (not is_named, not is_heavy(call), not is_cudnns, is_usual, not (is_cudnns and _gradients(call)), -rank)
 
     named = [call for call in program.calls if is_heavy(call) or (len(call.name) > 3 and call.name in message)]
     return sorted({kind(call): call for call in reversed(named)}.values(), key=priority)[:_SUSPECTS]
@@ -93,8 +119,7 @@ def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
     for program in _programs(recording, event):
         if len(program.calls) > 1:
             for call in _suspects(program, recording.failure.message):
-                alone = program.with_calls([replace(call, regions=())])
-                yield Guess("a likely op alone", within(alone, "jit"), family_of(call))
+                yield Guess("a likely op alone", within(_alone(program, call), "jit"), family_of(call))
         whole = Guess("the whole computation", within(program, "jit"))
         yield whole
         yield from replay.on_other_values(whole, recording)
@@ -102,15 +127,24 @@ def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
 
 
 def _wrong_values(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
-    """The probe has found the equation, and kept its operands in order."""
-    for program in _programs(recording, event):
-        program = replace(program, check=replay.recorded_check(recording))
-        known = zip(program.inputs, (recording.values.get(f"{event.serial}.{i}") for i in range(len(program.inputs))))
-        values = {n: replace(program.inputs[n], values=Values("data", data=data)) for n, data in known if data}
-        values = {n: t for n, t in values.items() if t.values.data and t.values.data.array.shape == t.shape}
-        op = family_of(program.calls[-1])
-        yield Guess("the op alone, on the recorded values", program.with_inputs(values), op)
-        yield Guess("the op alone, on random values", replay.filled(program, Values("normal")), op)
+    """The probe has found the equation, and kept its operands under their positions."""
+    graph = recording.graphs.get(event.graph or "")
+    if graph is None or not graph["jaxprs"]:
+        return
+    lifter = Lifter(graph)
+    program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
+    if not program.calls:
+        return
+    program, op = replace(program, check=replay.recorded_check(recording)), family_of(program.calls[0])
+    values = {}
+    for name, tensor in program.inputs.items():
+        data = recording.values.get(f"{event.serial}.{lifter.input_ids.get(name)}")
+        if data is not None and data.array.shape == tensor.shape:
+            values[name] = replace(tensor, values=Values("data", data=data))
+    for each in _for_each_operand(program.with_inputs(values)):
+        yield Guess("the op alone, on the recorded values", each, op)
+    for each in _for_each_operand(replay.filled(program, Values("normal"), Values("uniform", _SMALL_INTEGERS))):
+        yield Guess("the op alone, on random values", each, op)
 
 
 def guesses(recording: Recording) -> Iterator[ProgramGuess]:

@@ -10,7 +10,6 @@ from typing import Any
 from minrepro.model.literals import Symbol, Value
 from minrepro.model.program import Arg, Call
 
-LSTM = "jax.experimental.rnn.lstm"
 _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": "all", "or": "any"}
 _WINDOW_REDUCTIONS = {"sum": (0.0, "add"), "max": (-math.inf, "max"), "min": (math.inf, "min")}
 _BITWISE = ("and", "or", "xor", "not")
@@ -56,7 +55,7 @@ class Equation:
         ]
 
 
-def _call(target: str, *options: Arg, **required: Value) -> Call:
+def make_call(target: str, *options: Arg, **required: Value) -> Call:
     return Call(target, (*(Arg(name, value) for name, value in required.items()), *options))
 
 
@@ -88,13 +87,17 @@ def _convolution(equation: Equation) -> Call:
     options += [*_precision(equation), *equation.options(preferred_element_type=None)]
     lhs, rhs = equation.operands
     strides, padding = equation.get("window_strides"), equation.get("padding")
-    return _call("jax.lax.conv_general_dilated", *options, lhs=lhs, rhs=rhs, window_strides=strides, padding=padding)
+    return make_call(
+        "jax.lax.conv_general_dilated", *options, lhs=lhs, rhs=rhs, window_strides=strides, padding=padding
+    )
 
 
 def _dot(equation: Equation) -> Call:
     options = [*_precision(equation), *equation.options(preferred_element_type=None)]
     lhs, rhs = equation.operands
-    return _call("jax.lax.dot_general", *options, lhs=lhs, rhs=rhs, dimension_numbers=equation.get("dimension_numbers"))
+    return make_call(
+        "jax.lax.dot_general", *options, lhs=lhs, rhs=rhs, dimension_numbers=equation.get("dimension_numbers")
+    )
 
 
 def _combiner(equation: Equation) -> Symbol:
@@ -110,7 +113,7 @@ def _window(equation: Equation) -> Call:
     else:
         start, name = _WINDOW_REDUCTIONS[equation.primitive.rpartition("_")[2]]
         operand, combiner = equation.operands[0], Symbol(f"lax.{name}")
-    return _call(
+    return make_call(
         "jax.lax.reduce_window",
         *equation.options(base_dilation=1, window_dilation=1),
         operand=operand,
@@ -130,19 +133,7 @@ def _indexed(equation: Equation) -> Call:
     numbers = (Symbol(f"lax.{'Gather' if is_gather else 'Scatter'}DimensionNumbers"), *fields)
     required = dict(zip(("operand", "indices", "updates"), equation.operands), dimension_numbers=numbers)
     required |= {"slice_sizes": equation.get("slice_sizes")} if is_gather else {}
-    return _call(f"jax.lax.{equation.primitive.replace('-', '_')}", **required)
-
-
-def _lstm(equation: Equation) -> Call:
-    sizes = ("input_size", "hidden_size", "num_layers", "dropout", "bidirectional")
-    operands = dict(zip(("x", "h", "c", "weights", "lengths"), equation.operands))
-    return _call(LSTM, **operands, **{name: equation.get(name) for name in sizes})
-
-
-def _attention(equation: Equation) -> Call:
-    operands = dict(zip(("query", "key", "value"), equation.operands))
-    causal = [Arg.option("is_causal", True)] if "CAUSAL" in str(equation.params.get("mask_type")) else []
-    return _call("jax.nn.dot_product_attention", *causal, Arg.option("implementation", "cudnn"), **operands)
+    return make_call(f"jax.lax.{equation.primitive.replace('-', '_')}", **required)
 
 
 def _generic(equation: Equation) -> Call:
@@ -169,32 +160,30 @@ def _generic(equation: Equation) -> Call:
 def _rule_for(name: str) -> Callable[[Equation], Call]:
     stem, _, last = name.rpartition("_")
     if stem == "reduce" and last in _REDUCTIONS:
-        return lambda e: _call(f"jax.numpy.{_REDUCTIONS[last]}", Arg.option("axis", e.get("axes")), a=e.operands[0])
+        return lambda e: make_call(f"jax.numpy.{_REDUCTIONS[last]}", Arg.option("axis", e.get("axes")), a=e.operands[0])
     if name.startswith("reduce_window"):
         return _window
     if name == "gather" or name.startswith("scatter"):
         return _indexed
     if name in _BITWISE or name == "add_any":
         target = "jax.lax.add" if name == "add_any" else f"jax.lax.bitwise_{name}"
-        return lambda e: _call(target, **dict(zip("xy", e.operands)))
-    return _RULES.get(name.removesuffix("_wrapper"), _generic)
+        return lambda e: make_call(target, **dict(zip("xy", e.operands)))
+    return _RULES.get(name, _generic)
 
 
 _RULES: dict[str, Callable[[Equation], Call]] = {
     "conv_general_dilated": _convolution,
     "dot_general": _dot,
-    "rnn_fwd": _lstm,
-    "dot_product_attention_fwd": _attention,
-    "reduce": lambda e: _call(
+    "reduce": lambda e: make_call(
         "jax.lax.reduce",
         operand=e.operands[0],
         init_value=e.operands[1],
         computation=_combiner(e),
         dimensions=e.get("dimensions"),
     ),
-    "iota": lambda e: _call("jax.lax.broadcasted_iota", **{n: e.get(n) for n in ("dtype", "shape", "dimension")}),
-    "argmax": lambda e: _call("jax.numpy.argmax", a=e.operands[0], axis=literal(e.params["axes"][0])),
-    "argmin": lambda e: _call("jax.numpy.argmin", a=e.operands[0], axis=literal(e.params["axes"][0])),
+    "iota": lambda e: make_call("jax.lax.broadcasted_iota", **{n: e.get(n) for n in ("dtype", "shape", "dimension")}),
+    "argmax": lambda e: make_call("jax.numpy.argmax", a=e.operands[0], axis=literal(e.params["axes"][0])),
+    "argmin": lambda e: make_call("jax.numpy.argmin", a=e.operands[0], axis=literal(e.params["axes"][0])),
 }
 
 

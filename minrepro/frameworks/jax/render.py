@@ -32,6 +32,7 @@ class JaxWriter(Writer):
     all_finite = "jnp.isfinite({}).all()"
     any_nan = "jnp.isnan({}).any()"
     norm = "np.linalg.norm({})"
+    same_infinities = "np.array_equal(np.isinf({}), np.isinf({}))"
 
     def role(self, call: Call, arg: Arg) -> str | None:
         return "w" if arg.name == "rhs" and "conv" in call.name else super().role(call, arg)
@@ -145,6 +146,6 @@ class JaxWriter(Writer):
             *indented(["with jax.default_device(jax.devices(platform)[0]):"]),
             *indented(indented([*work, f"return np.asarray({result}, np.float64)"])),
             "",
-            'got, want = run("gpu"), run("cpu")',
+            f'got, want = run("{"gpu" if self.program.on_gpu else "cpu"}"), run("cpu")',
             assertion,
         ]

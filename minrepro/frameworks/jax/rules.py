@@ -93,7 +93,7 @@ def _plainer_dots(view: CallView) -> Iterator[Program | None]:
     yield view.changed(lhs=(b, m, k), rhs=(b, right_k, n), dimension_numbers=(((2,), (1,)), ((0,), (0,))))
 
 
-def _lstm(view: CallView) -> SizeParameters:
+def lstm_parameters(view: CallView) -> SizeParameters:
     if len(x := view.shape("x")) != 3:
         raise NoRule
     directions = 2 if view.call.get("bidirectional") else 1
@@ -109,15 +109,18 @@ def _lstm(view: CallView) -> SizeParameters:
     return SizeParameters({**dict(zip(("batch", "length", "input size"), x)), **sizes}, build)
 
 
-def is_well_formed(view: CallView) -> bool:
-    """The cuDNN LSTM takes operands of any shape, and reads past their ends."""
-    if view.call.name != "lstm" or any(name not in view.program.inputs for name in view.call.operands):
-        return True
-    try:
-        lstm = _lstm(view)
-    except NoRule:
-        return False
-    return min(lstm.sizes.values()) > 0 and lstm.build(lstm.sizes) == view.program
+def _attention(view: CallView) -> Iterator[SizeParameters]:
+    # Self-attention first: equal lengths let one array serve for all three.
+    is_square = view.shape("query")[1:2] == view.shape("key")[1:2]
+    for rows, columns in [("length", "length")] * is_square + [("query length", "key length")]:
+        yield view.labelled(
+            {
+                "query": ("batch", rows, "heads", "head size"),
+                **dict.fromkeys(("key", "value"), ("batch", columns, "heads", "head size")),
+                **dict.fromkeys(("mask", "bias"), ("batch", "heads", rows, columns)),
+                **dict.fromkeys(("query_seq_lengths", "key_value_seq_lengths"), ("batch",)),
+            }
+        )
 
 
 def size_parameters(view: CallView) -> Iterator[SizeParameters]:
@@ -131,10 +134,9 @@ def size_parameters(view: CallView) -> Iterator[SizeParameters]:
     elif name == "dot_general":
         yield view.labelled(dict(zip(("lhs", "rhs"), _dot_labels(view))))
     elif name == "lstm":
-        yield _lstm(view)
+        yield lstm_parameters(view)
     elif name == "dot_product_attention":
-        keys = ("batch", "key length", "heads", "head size")
-        yield view.labelled({"query": ("batch", "query length", "heads", "head size"), "key": keys, "value": keys})
+        yield from _attention(view)
 
 
 def rewrites(view: CallView) -> Iterator[Program | None]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from minrepro.frameworks.base import CheckLines, Framework, ProgramGuess
-from minrepro.frameworks.tensorflow import rules, workarounds
+from minrepro.frameworks.tensorflow import domains, rules, workarounds
 from minrepro.frameworks.tensorflow.calls import SHAPES_ONLY, may_replay
 from minrepro.frameworks.tensorflow.guesses import Guesser
 from minrepro.frameworks.tensorflow.lift import PUBLIC_TARGETS
@@ -26,6 +26,7 @@ class TensorFlow(Framework):
     distributions = r"tensorflow(-cpu|-gpu)?|tf-nightly(-cpu)?"
     related_packages = r"tensorflow.*|tf-.*|keras"
     op_rules = rules
+    op_domains = domains
 
     def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
         return Guesser(recording).guesses(was_raised)

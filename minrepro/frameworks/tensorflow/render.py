@@ -39,6 +39,7 @@ class TensorFlowWriter(Writer):
     all_finite = "tf.reduce_all(tf.math.is_finite({}))"
     any_nan = "tf.reduce_any(tf.math.is_nan({}))"
     norm = "tf.norm({})"
+    same_infinities = "np.array_equal(np.isinf({}), np.isinf({}))"
 
     def literal(self, value: Value) -> str:
         return f"[{', '.join(map(self.literal, value))}]" if isinstance(value, tuple) else super().literal(value)
@@ -119,6 +120,6 @@ class TensorFlowWriter(Writer):
             "def run(device):",
             *indented(run),
             "",
-            'got, want = run("/GPU:0"), run("/CPU:0")',
+            f'got, want = run("/{"GPU" if self.program.on_gpu else "CPU"}:0"), run("/CPU:0")',
             assertion,
         ]

@@ -19,13 +19,13 @@ def _spellings(*ops: str) -> frozenset[str]:
 
 
 _DEPTHWISE = _spellings(*(f"DepthwiseConv2dNative{part}" for part in ("", "BackpropInput", "BackpropFilter")))
-_CONVOLUTIONS = _DEPTHWISE | _spellings(
+CONVOLUTIONS = _DEPTHWISE | _spellings(
     "Conv2D", "Conv2DBackpropInput", "Conv2DBackpropFilter", "Conv3D", "Conv3DBackpropInputV2", "Conv3DBackpropFilterV2"
 )
 _BIAS_ADD = _spellings("BiasAdd")
 
 
-class _ConvolutionView(CallView):
+class ConvolutionView(CallView):
     """A gradient op takes the sizes of the tensor that it computes, in place of the tensor."""
 
     @property
@@ -51,7 +51,7 @@ class _ConvolutionView(CallView):
         spatial = tuple(-(-size // step) for size, step in zip(conv.size, conv.stride)) if is_same else conv.output_size
         return self._laid_out(conv.batch, spatial, conv.out_channels)
 
-    def read(self) -> Convolution:
+    def _geometry(self) -> Convolution:
         rank = 5 if "3d" in self.call.name.lower() else 4
         batch, size, channels = self._split(self._sizes("input", rank))
         *kernel, filter_in, filter_out = self._sizes("filter", rank)
@@ -66,14 +66,24 @@ class _ConvolutionView(CallView):
             raise NoRule
         none = (0,) * len(size)
         stride, dilation = (spatial for _, spatial, _ in steps)
-        conv = Convolution(
+        return Convolution(
             batch, groups, in_per_group, out_per_group, size, tuple(kernel), stride, none, none, dilation
         )
-        # Operands that disagree are what the error is about, and parameters would make them agree.
-        agrees = conv.in_channels == channels and self._filter(conv) == (*kernel, filter_in, filter_out)
-        if not agrees or (self.has("out_backprop") and self.shape("out_backprop") != self._output(conv)):
+
+    def has_agreeing_operands(self) -> bool:
+        conv = self._geometry()
+        rank = len(conv.size) + 2
+        return (
+            conv.in_channels == self._split(self._sizes("input", rank))[2]
+            and self._filter(conv) == self._sizes("filter", rank)
+            and (not self.has("out_backprop") or self.shape("out_backprop") == self._output(conv))
+        )
+
+    def read(self) -> Convolution:
+        """Operands that disagree are what the error is about, and parameters would make them agree."""
+        if not self.has_agreeing_operands():
             raise NoRule
-        return conv
+        return self._geometry()
 
     def _filter(self, conv: Convolution) -> Shape:
         if self.call.target in _DEPTHWISE:
@@ -96,14 +106,14 @@ class _ConvolutionView(CallView):
 
 
 def size_parameters(view: CallView) -> Iterator[SizeParameters]:
-    if view.call.target in _CONVOLUTIONS:
-        convolution = _ConvolutionView(view.program, view.index)
+    if view.call.target in CONVOLUTIONS:
+        convolution = ConvolutionView(view.program, view.index)
         yield from convolution_parameters(convolution.read(), convolution.build)
 
 
 def rewrites(view: CallView) -> Iterator[Program | None]:
     """Dropping `data_format` alone would change what each axis means, so the axes move with it."""
     program, index, call = view.program, view.index, view.call
-    if call.target in _CONVOLUTIONS and call.get("data_format") is not None:
-        conv = _ConvolutionView(program, index).read()
-        yield _ConvolutionView(program.with_call(index, call.without("data_format")), index).build(conv)
+    if call.target in CONVOLUTIONS and call.get("data_format") is not None:
+        conv = ConvolutionView(program, index).read()
+        yield ConvolutionView(program.with_call(index, call.without("data_format")), index).build(conv)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.frameworks.torch import calls, guesses, rules, workarounds
+from minrepro.frameworks.torch import calls, domains, guesses, rules, workarounds
 from minrepro.frameworks.torch.calls import OPERATORS, RNN_MODULES, library_modules
 from minrepro.frameworks.torch.render import TorchWriter
 from minrepro.frameworks.workarounds import Workaround
@@ -25,6 +25,7 @@ class Torch(Framework):
     related_packages = r"torch.*|triton"
     open_device = "torch.cuda.synchronize()"
     op_rules = rules
+    op_domains = domains
     caches_plans_per_thread = True
 
     def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:

@@ -6,7 +6,9 @@ from minrepro.frameworks.vetting import is_listed
 from minrepro.model.program import Call, Program
 
 BACKWARD = "torch.Tensor.backward"
+GRAD = "torch.autograd.grad"
 RNN_MODULES = {"torch.nn.LSTM": 4, "torch.nn.GRU": 3, "torch.nn.RNN": 1}  # with their number of gates
+CONVOLUTION = r"conv(_transpose)?[123]d|_?convolution|cudnn_convolution(_relu|_add_relu|_transpose)?"
 OPERATORS = {
     "add": "+",
     "sub": "-",
@@ -38,6 +40,11 @@ _OWN_NAMESPACES = (
 )
 PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 _NAMESPACES = r"torch(\.(Tensor|nn\.functional|nn\.init|linalg|fft|special|autograd|ops\.aten|_C\._nn))?"
+
+
+def image_of(call: Call) -> str:
+    """Return the name of a convolution's first argument, which some aten ops call `self`."""
+    return "self" if call.get("self") is not None else "input"
 
 
 def is_operation(call: Call, libraries: Collection[str]) -> bool:

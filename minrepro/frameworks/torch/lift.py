@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from minrepro.frameworks.torch.calls import BACKWARD
+from minrepro.frameworks.torch.calls import BACKWARD, GRAD
 from minrepro.model.literals import Ref, Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, CallResult
 from minrepro.model.recording import Event
@@ -158,6 +158,16 @@ def public(event: Event) -> Event:
     return event
 
 
+def _gradient_call(call: Call) -> Call:
+    """Return `torch.autograd.grad` of one tensor as a sink."""
+    outputs, inputs = (tuple(leaves(call.get(name))) for name in ("outputs", "inputs"))
+    if len(outputs) != 1 or not all(isinstance(leaf, Ref) for leaf in (*outputs, *inputs)):
+        return call
+    options = [arg for arg in call.args if arg.name not in ("outputs", "inputs")]
+    options = [arg for arg in options if any(leaf is not None for leaf in leaves(arg.value))]
+    return replace(call, args=(Arg("outputs", outputs[0]), Arg("inputs", inputs), *options), sink=True)
+
+
 def normalised(event: Event) -> Event:
     """Return the call as recorded, but with one spelling for a backward pass and no device numbers."""
     call = event.call.map_leaves(lambda leaf: "cuda" if isinstance(leaf, str) and leaf.startswith("cuda:") else leaf)
@@ -167,6 +177,8 @@ def normalised(event: Event) -> Event:
         options = [arg for arg in call.args if arg.name in ("retain_graph", "create_graph")]
         options += [Arg("gradient", gradient, optional=True)] if isinstance(gradient, Ref) else []
         call = replace(call, target=BACKWARD, args=(Arg("input", Ref(call.operands[0])), *options), sink=True)
+    elif call.target == GRAD:
+        call = _gradient_call(call)
     return replace(event, call=call)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.torch import tensors
-from minrepro.frameworks.torch.calls import BACKWARD, OPERATORS, PROPERTIES, RNN_MODULES, library_modules
+from minrepro.frameworks.torch.calls import BACKWARD, GRAD, OPERATORS, PROPERTIES, RNN_MODULES, library_modules
 from minrepro.frameworks.writer import Body, Writer, indented
 from minrepro.model.literals import Ref, Slice, Value
 from minrepro.model.program import Arg, Call, Region
@@ -43,6 +43,7 @@ class TorchWriter(Writer):
     all_finite = "{}.isfinite().all()"
     any_nan = "{}.isnan().any()"
     norm = "{}.norm()"
+    same_infinities = "{}.isinf().equal({}.isinf())"
     _device_variable: str | None = None  # set where the calls are a function of the device
 
     def tensor(self, tensor: Tensor, name: str) -> str:
@@ -53,7 +54,9 @@ class TorchWriter(Writer):
 
     def call(self, call: Call) -> str:
         if call.target == BACKWARD:
-            return self._backward(call)
+            return f"{self._differentiated(call, 'gradient')}.backward({self.arguments(call.args[1:])})"
+        if call.target == GRAD and call.sink:
+            return f"{GRAD}({self._differentiated(call, 'grad_outputs')}, {self.arguments(call.args[1:])})"
         if call.target in RNN_MODULES:
             return self._rnn(call)
         if call.target.startswith("torch.Tensor.") and call.args and isinstance(call.args[0].value, Ref):
@@ -62,10 +65,10 @@ class TorchWriter(Writer):
             return f"{call.target}({self.arguments(call.args)})"
         return f"F.{call.name}({self.arguments([_collapsed(arg) for arg in call.args])})"
 
-    def _backward(self, call: Call) -> str:
-        source = call.operands[0]
-        needs_sum = call.get("gradient") is None and self.program.tensors[source].rank > 0
-        return f"{self.text[source]}{'.sum()' if needs_sum else ''}.backward({self.arguments(call.args[1:])})"
+    def _differentiated(self, sink: Call, gradient: str) -> str:
+        source = sink.operands[0]
+        needs_sum = sink.get(gradient) is None and self.program.tensors[source].rank > 0
+        return self.text[source] + (".sum()" if needs_sum else "")
 
     def _rnn(self, call: Call) -> str:
         x = call.operands[0]
@@ -106,7 +109,8 @@ class TorchWriter(Writer):
     def context(self, region: Region) -> str | None:
         if region.kind == "autocast":
             device = self._device_variable or self.literal(region.get("device"))
-            return f"torch.autocast({device}, {self.literal(region.get('dtype'))})"
+            dtype = region.get("dtype")
+            return f"torch.autocast({device}, {self.literal(dtype)})" if dtype else f"torch.autocast({device})"
         return {"no_grad": "torch.no_grad()", "inference_mode": "torch.inference_mode()"}.get(region.kind)
 
     def apply_region(self, region: Region, body: Body, lines: list[str]) -> str:
@@ -166,7 +170,7 @@ class TorchWriter(Writer):
             "def run(device):",
             *indented([*work, f"return [{', '.join(f'{text}.double().cpu()' for text in self._checked())}]"]),
             "",
-            'for got, want in zip(run("cuda"), run("cpu")):',
+            f'for got, want in zip(run("{"cuda" if self.program.on_gpu else "cpu"}"), run("cpu")):',
             *indented([assertion]),
         ]
 

@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from minrepro.frameworks.call_view import CallView, NoRule, batch_names, spatial_names
 from minrepro.frameworks.convolution import Convolution, convolution_parameters
-from minrepro.frameworks.torch.calls import BACKWARD, RNN_MODULES
+from minrepro.frameworks.torch import ctc
+from minrepro.frameworks.torch.calls import BACKWARD, CONVOLUTION, RNN_MODULES, image_of
 from minrepro.model.literals import Ref
 from minrepro.model.program import Call, Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
@@ -20,8 +21,8 @@ _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
 
 
 def _convolution(view: CallView) -> Iterator[SizeParameters]:
-    x, w, groups = view.shape("input"), view.shape("weight"), view.integer("groups", 1)
-    count, transposed = len(w) - 2, "transpose" in view.call.name
+    x, w, groups = view.shape(image_of(view.call)), view.shape("weight"), view.integer("groups", 1)
+    count, transposed = len(w) - 2, "transpose" in view.call.name or bool(view.call.get("transposed"))
     if count < 1 or len(x) != len(w) or groups < 1 or w[0] % groups or x[1] != (w[0] if transposed else w[1] * groups):
         raise NoRule
     is_named = isinstance(view.call.get("padding"), str)
@@ -33,7 +34,8 @@ def _convolution(view: CallView) -> Iterator[SizeParameters]:
     def build(conv: Convolution) -> Program | None:
         channels = (conv.in_channels, conv.out_per_group) if transposed else (conv.out_channels, conv.in_per_group)
         return view.changed(
-            input=(conv.batch, conv.in_channels, *conv.size),
+            **{image_of(view.call): (conv.batch, conv.in_channels, *conv.size)},
+            z=(conv.batch, conv.out_channels, *conv.output_size),  # what a fused convolution adds
             weight=(*channels, *conv.kernel),
             bias=(conv.out_channels,),
             stride=conv.stride,
@@ -152,7 +154,7 @@ def _reshape(view: CallView) -> Iterator[SizeParameters]:
 
 
 _RULES: tuple[tuple[str, Callable[[CallView], Iterator[SizeParameters]]], ...] = (
-    (r"conv(_transpose)?[123]d", _convolution),
+    (CONVOLUTION, _convolution),
     (r"batch_norm|instance_norm", _channel_norm),
     (r"group_norm", _group_norm),
     (r"scaled_dot_product_attention", _attention),
@@ -166,7 +168,8 @@ _RULES: tuple[tuple[str, Callable[[CallView], Iterator[SizeParameters]]], ...] =
 
 def size_parameters(view: CallView) -> Iterator[SizeParameters]:
     for pattern, rule in _RULES:
-        if re.fullmatch(pattern, view.call.name) and not view.call.target.startswith("torch.ops."):
+        has_its_names = rule is _convolution or not view.call.target.startswith("torch.ops.")
+        if re.fullmatch(pattern, view.call.name) and has_its_names:
             yield from rule(view)
 
 
@@ -204,6 +207,8 @@ def rewrites(view: CallView) -> Iterator[Program | None]:
     if call.target in RNN_MODULES and call.get("batch_first") and len(x := view.shape("input")) == 3:
         swapped = view.changed(input=(x[1], x[0], x[2]))
         yield swapped and swapped.with_call(view.index, call.without("batch_first"))
+    if call.name == ctc.NAME:
+        yield from ctc.rewrites(view)
     if call.target == BACKWARD and isinstance(gradient := call.get("gradient"), Ref):
         tensor = program.inputs.get(gradient.name)
         if tensor is not None and tensor.values.data is None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.frameworks.base import family_of, is_heavy
-from minrepro.frameworks.workarounds import Workaround, setting
+from minrepro.frameworks.workarounds import Workaround, setting, without_regions
 from minrepro.model.program import Program
 from minrepro.model.strides import channels_last_order, dense_strides
 from minrepro.model.tensor import Tensor
@@ -17,25 +17,34 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return replace(tensor, strides=dense_strides(tensor.shape, order), offset=0) if tensor.rank in (4, 5) else tensor
 
 
-def workarounds(program: Program) -> Iterator[Workaround]:
-    families = {family_of(call) for call in program.calls}
-    yield Workaround(
-        "make the inputs contiguous: x.clone(memory_format=torch.contiguous_format)",
-        lambda p: p.map_inputs(lambda tensor: replace(tensor, strides=None, offset=0)),
-    )
-    if not any(map(is_heavy, program.calls)):
-        return
+def _other_kernels(program: Program, families: set[str]) -> Iterator[Workaround]:
+    if "attention" in families:
+        if program.on_gpu:
+            yield setting("without cuDNN's attention", "torch.backends.cuda.enable_cudnn_sdp(False)", sdp__cudnn=False)
+        only_math = {"sdp__cudnn": False, "sdp__flash": False, "sdp__mem_efficient": False, "sdp__math": True}
+        yield setting("with the math back end", "with torch.nn.attention.sdpa_kernel(SDPBackend.MATH)", **only_math)
     if not program.on_gpu:
-        yield setting("torch.backends.mkldnn.enabled = False", mkldnn__enabled=False)
-    elif "attention" in families:
-        yield setting("torch.backends.cuda.enable_cudnn_sdp(False)", sdp__cudnn=False)
-        only_math = {"sdp__cudnn": False, "sdp__flash": False, "sdp__mem_efficient": False}
-        yield setting("with torch.nn.attention.sdpa_kernel(SDPBackend.MATH)", **only_math)
-    else:
-        yield setting("torch.backends.cudnn.enabled = False", cudnn__enabled=False)
+        yield setting("with oneDNN off", "torch.backends.mkldnn.enabled = False", mkldnn__enabled=False)
+    elif families != {"attention"}:
+        yield setting("with cuDNN off", "torch.backends.cudnn.enabled = False", cudnn__enabled=False)
     if program.on_gpu and "conv" in families:
         for flag, usual in (("benchmark", False), ("deterministic", False), ("allow_tf32", True)):
             other = not program.settings.get(f"cudnn.{flag}", usual)
-            yield setting(f"torch.backends.cudnn.{flag} = {other}", **{f"cudnn__{flag}": other})
+            text = f"torch.backends.cudnn.{flag} = {other}"
+            yield setting(f"with {text}", text, **{f"cudnn__{flag}": other})
+
+
+def workarounds(program: Program) -> Iterator[Workaround]:
+    families = {family_of(call) for call in program.calls if is_heavy(call)}
+    yield without_regions("without torch.compile", "leave this part out of torch.compile", "compile")
+    if families:
+        yield from _other_kernels(program, families)
+    yield Workaround(
+        "on contiguous inputs",
+        lambda p: p.map_inputs(lambda tensor: replace(tensor, strides=None, offset=0)),
+        "make the inputs contiguous: x.clone(memory_format=torch.contiguous_format)",
+        is_same_call=False,
+    )
     if families & {"conv", "batch_norm"} and all(tensor.strides is None for tensor in program.inputs.values()):
-        yield Workaround("x.to(memory_format=torch.channels_last)", lambda p: p.map_inputs(_channels_last))
+        text = "x.to(memory_format=torch.channels_last)"
+        yield Workaround("in channels-last layout", lambda p: p.map_inputs(_channels_last), text, is_same_call=False)

@@ -11,7 +11,22 @@ from ..arrays import is_float, mismatch_finding
 from .equations import Culprit, bind, walk
 
 _COMPARED = re.compile(r"conv_general|dot_general|reduce_window|reduce_sum|cum|fft|triangular_solve|cholesky")
+_ON_INTEGERS = re.compile(r"conv_general|dot_general")
 _COMPARED_RUNS = 1
+
+
+def _is_compared(name: str, result: Any) -> bool:
+    if is_float(result):
+        return _COMPARED.match(name) is not None
+    return _ON_INTEGERS.match(name) is not None and jax.numpy.issubdtype(result.dtype, jax.numpy.integer)
+
+
+def _on_cpu(equation: Any, operands: Sequence[Any]) -> Any:
+    """An integer op may be asked for its exact result, on floats."""
+    wanted = equation.params.get("preferred_element_type")
+    if wanted is not None and jax.numpy.issubdtype(wanted, jax.numpy.integer) and is_float(operands[0]):
+        equation = equation.replace(params={**equation.params, "preferred_element_type": None})
+    return bind(equation, operands)[0]
 
 
 class CpuComparison:
@@ -33,9 +48,9 @@ class CpuComparison:
     def _visit(self, found: list[Culprit], equation: Any, operands: Any, _: Any, results: Any) -> None:
         name = equation.primitive.name
         key = (name, str(equation.params), *(str(variable.aval) for variable in equation.invars))
-        if found or not _COMPARED.match(name) or not is_float(results[0]) or key in self._seen:
+        if found or not _is_compared(name, results[0]) or key in self._seen:
             return
         self._seen.add(key)
         got = bind(equation, jax.device_put(list(operands), jax.local_devices()[0]))[0]
-        finding = mismatch_finding(name, operands, got, results[0], lambda values: bind(equation, values)[0])
+        finding = mismatch_finding(name, operands, got, results[0], lambda values: _on_cpu(equation, values))
         found += [Culprit(equation, list(operands), *finding)] if finding else []

@@ -69,6 +69,8 @@ class Encoder:
             return {"dtype": np.dtype(value).name}
         if isinstance(value, (tuple, list, range)) and len(value) <= _MAX_SEQUENCE:
             return [self.value(item) for item in value]
+        if isinstance(value, core.Primitive):
+            return {"opaque": "Primitive", "name": value.name}
         return {"opaque": type(value).__name__}
 
     def equation(
@@ -90,6 +92,9 @@ class Encoder:
         }
 
     def jaxpr(self, jaxpr: Any) -> dict[str, Any]:
+        return self._jaxpr(jaxpr.invars, jaxpr.eqns, jaxpr.outvars)
+
+    def _jaxpr(self, invars: Sequence[Any], eqns: Sequence[Any], outvars: Sequence[Any]) -> dict[str, Any]:
         numbers: dict[int, int] = {}
 
         def atom(variable: Any) -> dict[str, Any]:
@@ -98,9 +103,13 @@ class Encoder:
                 return {"array": array, "literal": np.asarray(variable.val).astype(array["dtype"]).item()}
             return {"array": array, "id": numbers.setdefault(id(variable), len(numbers))}
 
-        inputs = [atom(variable) for variable in jaxpr.invars]
-        equations = [self.located(e, [atom(v) for v in e.invars], [atom(v) for v in e.outvars]) for e in jaxpr.eqns]
-        return {"in": inputs, "equations": equations, "out": [atom(variable) for variable in jaxpr.outvars]}
+        inputs = [atom(variable) for variable in invars]
+        equations = [self.located(e, [atom(v) for v in e.invars], [atom(v) for v in e.outvars]) for e in eqns]
+        return {"in": inputs, "equations": equations, "out": [atom(variable) for variable in outvars]}
+
+    def alone(self, equation: Any) -> dict[str, Any]:
+        """Return one equation as a jaxpr of its own."""
+        return self._jaxpr([], [equation], [])
 
     def bind(self, primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> dict[str, Any]:
         """Return a call that failed before it became an equation, as a jaxpr of its own."""

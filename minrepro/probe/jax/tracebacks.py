@@ -97,6 +97,10 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
             candidates = list(scope["params"].values())
         else:
             candidates = [scope.get("jaxpr")]
+            # A transform or a lowering walks through a jaxpr, and this is the equation that it had come to.
+            equation = scope.get("eqn")
+            if not graphs and isinstance(equation, core.JaxprEqn):
+                graphs.append(encoder.alone(equation))
         for jaxpr in filter(None, map(open_jaxpr, candidates)):
             if id(jaxpr) not in seen and len(graphs) < _MAX_GRAPHS:
                 seen.add(id(jaxpr))

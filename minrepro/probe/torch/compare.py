@@ -47,9 +47,18 @@ def _distance(got: Sequence[Any], want: Sequence[Any]) -> list[float]:
     distances = []
     for a, b in zip(got, want):
         a, b = a.detach().cpu().double(), b.detach().cpu().double()
-        known = a.isfinite() & b.isfinite()  # overflow belongs to the dtype, and to --nan
+        known = a.isfinite() & b.isfinite()
         distances.append(float((a - b)[known].norm() / (b[known].norm() + 1e-30)))
     return distances
+
+
+def _has_other_infinities(got: Sequence[Any], want: Sequence[Any]) -> bool:
+    """An infinity that only a short dtype reaches is an overflow, and belongs to --nan."""
+    for a, b in zip(got, want):
+        a, b = a.detach().cpu(), b.detach().cpu()
+        if (a.isfinite() & b.isinf()).any() or (a.element_size() >= 4 and (a.isinf() & b.isfinite()).any()):
+            return True
+    return False
 
 
 def _is_random(callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -146,23 +155,28 @@ class CpuComparison:
             want = self._evaluate(call, gradient, precise)
         except (RuntimeError, NotImplementedError):  # the CPU has no such kernel
             return
-        errors = _distance(got, want)
-        if max(errors, default=0) <= tolerance:
+        errors, has_other_infinities = _distance(got, want), _has_other_infinities(got, want)
+        if max(errors, default=0) <= tolerance and not has_other_infinities:
             return
-        sensitivity = _distance(self._evaluate(call, None if gradient is None else rounded(gradient), rounded), want)
+        nearby = self._evaluate(call, None if gradient is None else rounded(gradient), rounded)
+        sensitivity = _distance(nearby, want)
         # Underflow in a short dtype wipes out a tiny result on any device.
         lost = _distance(
             [b.to(a.dtype if a.element_size() < 4 else _narrowest(got, gradient)) for a, b in zip(got, want)], want
         )
         wrong = [e for e, a, b in zip(errors, sensitivity, lost) if e > max(tolerance, _SENSITIVITY_MARGIN * max(a, b))]
-        if wrong:
-            self._recorder.keep_values(serial, operands)
-            what = "result" if gradient is None else "gradient"
-            message = f"The {what} of {callee.target} differs from the CPU's by {max(wrong):.0%} of its norm"
-            details = {"check": {"kind": "cpu", "tolerance": tolerance}, "gradient": None}
-            if gradient is not None:
-                details["gradient"] = {"strides": list(gradient.stride())}
-            self._recorder.journal.stop_run("mismatch", serial, message, **details)
+        check: dict[str, Any]
+        if has_other_infinities and not _has_other_infinities(nearby, want):
+            fault, check = "is infinite on one device and finite on the other", {"kind": "infinities"}
+        elif wrong:
+            fault = f"differs from the CPU's by {max(wrong):.0%} of its norm"
+            check = {"kind": "cpu", "tolerance": tolerance}
+        else:
+            return
+        self._recorder.keep_values(serial, operands)
+        message = f"The {'result' if gradient is None else 'gradient'} of {callee.target} {fault}"
+        layout = None if gradient is None else {"strides": list(gradient.stride())}
+        self._recorder.journal.stop_run("mismatch", serial, message, check=check, gradient=layout)
 
 
 def _narrowest(got: Sequence[Any], gradient: Any) -> Any:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.model.literals import Ref, Value, leaves, map_leaves
-from minrepro.model.program import Call, Program
+from minrepro.model.program import Arg, Call, Program
 from minrepro.reduce.program.rules import ProgramProblem
+from minrepro.reduce.program.slots import names_axes
+
+_POSITION = re.compile(r"pad|offset|start|begin|index|indices|diagonal|shift|value|other|seed|etitem__")
 
 
 def _with_arg(program: Program, index: int, number: int, value: Value) -> Program:
@@ -73,10 +77,16 @@ def use_scalars(problem: ProgramProblem) -> None:
     problem.each(proposals)
 
 
-def _plainer(leaf: Value) -> list[Value]:
+def _plainer(leaf: Value, call: Call, arg: Arg) -> list[Value]:
+    """A size or a count of zero is a case of its own, which fails for reasons of its own."""
     if type(leaf) is float:
         return [0.0, 1.0, 0.5, float(f"{leaf:.1g}")]
-    return [0, 1, -1] if type(leaf) is int else []
+    if type(leaf) is not int:
+        return []
+    if isinstance(arg.value, tuple):
+        return [0, 1, -1] if "pad" in (arg.name or "") else []
+    is_position = names_axes(arg) or _POSITION.search(arg.name or call.name)
+    return [0, 1, -1] if is_position or leaf < 1 else [1]
 
 
 def _replacing(value: Value, position: int, new: Value) -> Value:
@@ -88,11 +98,7 @@ def _plainer_literals(program: Program) -> Iterator[Program]:
     for index, call in enumerate(program.calls):
         for number, arg in enumerate(call.args):
             for position, leaf in enumerate(leaves(arg.value)):
-                # A size of zero is a case of its own, which fails for reasons of its own.
-                keeps_size = isinstance(arg.value, tuple) and "pad" not in (arg.name or "") and type(leaf) is int
-                if keeps_size:
-                    continue
-                for new in _plainer(leaf):
+                for new in _plainer(leaf, call, arg):
                     yield _with_arg(program, index, number, _replacing(arg.value, position, new))
 
 

@@ -12,11 +12,15 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 
 from minrepro.model.size_parameters import SizeParameters, Sizes
+from minrepro.reduce.program.order import count_elements
 from minrepro.reduce.program.rules import ProgramProblem
 
 _CAPS = (0, 2, 3, 4, 8, 16, 64)
 _STEPS = (1, 2, 4, 8, 16, 64)
 _MAX_PAIRED = 5
+_MAX_FACTORED = 24
+_LEAST_TRADED = 256  # below this a trade saves too little for its trials
+_TRADES_TRIED = 3
 _ALWAYS_SEARCHED = 16
 _BISECTED_AHEAD = 15  # four levels
 
@@ -99,14 +103,49 @@ class Search:
         yield {a: x - common, b: y - common}
         yield {a: x // 2, b: y // 2}
         yield from ({a: x - i, b: y - j} for i, j in ((1, 1), (2, 1), (1, 2)))
+        yield from self._factored(a, b)
         if floor(a) == floor(b) == 1:  # a threshold on the product is reached most exactly on one axis
             yield from ({a: x * y, b: 1}, {a: 1, b: x * y})
 
+    def _factored(self, larger: str, smaller: str) -> Iterator[Sizes]:
+        """A reshape makes one size a factor of another."""
+        if self.sizes[larger] % self.sizes[smaller] == 0:
+            yield {larger: self.sizes[larger] // self.sizes[smaller], smaller: 1}
+
     def pairs(self) -> bool:
         names = self._loose()
-        if len(names) > _MAX_PAIRED:  # too many pairs: only gather the others on the largest
-            return self._first({names[0]: self.sizes[names[0]] * self.sizes[name], name: 1} for name in names[1:])
-        return self._first(move for a, b in itertools.combinations(names, 2) for move in self._pair_moves(a, b))
+        pairs = itertools.combinations(names, 2)
+        if len(names) > _MAX_PAIRED:  # too many pairs: only gather the others on the largest, and take out factors
+            gathered = ({names[0]: self.sizes[names[0]] * self.sizes[name], name: 1} for name in names[1:])
+            factored = (move for a, b in pairs for move in self._factored(a, b))
+            return self._first(itertools.chain(gathered, itertools.islice(factored, _MAX_FACTORED)))
+        return self._first(move for a, b in pairs for move in self._pair_moves(a, b))
+
+    def _traded(self, lowered: str, raised: str) -> list[Sizes]:
+        """Return the moves that keep the product of two sizes, from the one that saves most to the mildest."""
+        x, y = self.sizes[lowered], self.sizes[raised]
+        moves = [{lowered: -(-x >> shift), raised: y << shift} for shift in range(1, x.bit_length())]
+        built = ((move, self._parameters.build({**self.sizes, **move})) for move in moves)
+        sized = [(self._problem.subject.size(program), move) for move, program in built if program is not None]
+        return [move for _, move in sorted(sized, key=lambda pair: pair[0])]
+
+    def trade(self) -> bool:
+        """Where a product has a threshold, two sizes near its root need far fewer elements than one that is all of it.
+
+        A size is raised only if that costs elements. A stride or a padding would stand in for a large input.
+        """
+        for lowered in (name for name in self._loose() if self.sizes[name] >= _LEAST_TRADED):
+            for raised in (name for name in self.sizes if name != lowered and self._costs_elements(name)):
+                mildest = {lowered: -(-self.sizes[lowered] // 2), raised: 2 * self.sizes[raised]}
+                if self._first([mildest]):
+                    self._first(self._traded(lowered, raised)[:_TRADES_TRIED])
+                    return True
+        return False
+
+    def _costs_elements(self, name: str) -> bool:
+        rules = self._problem.subject.rules
+        larger = self._parameters.build({**self.sizes, name: 2 * self.sizes[name]})
+        return larger is not None and count_elements(larger, rules) > count_elements(self._problem.best, rules)
 
     def run(self) -> None:
         self.cap()
@@ -117,7 +156,7 @@ class Search:
                 self.lower(name)
                 peers = [other for other in self._loose() if self.sizes[other] == before > self.sizes[name]]
                 self._first(dict.fromkeys(peers[:count], self.sizes[name]) for count in _merged_counts(len(peers)))
-            if not self.pairs():
+            if not self.pairs() and not self.trade():
                 return
 
 

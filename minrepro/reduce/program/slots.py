@@ -7,14 +7,21 @@ so they are first turned together, then in finer and finer groups, and at last a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
 
 from minrepro.model.literals import Value, leaves, map_leaves
 from minrepro.model.program import Arg, Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
+from minrepro.model.tensor import Tensor, Values
 
 _LENGTH = -1  # the position that stands for a tuple's own length
+_VALUE = -2  # the position that stands for the largest of an integer input's values
+_COUNTS = re.compile(r"len|size|count|repeat|offset")  # these may equal a size, where an index must stay below it
 _AXIS_WORDS = ("dim", "axis", "axes", "perm", "source", "destination", "reduction_indices")
 
 
@@ -32,6 +39,23 @@ class _Slot:
     length: int
     value: int
     label: str
+    margin: int = 0  # by which `value` exceeds what is written
+
+
+def _largest(tensor: Tensor) -> int | None:
+    """Return the largest value of lengths, offsets or indices, which shrinks with the size that it counts."""
+    values = tensor.values
+    if "int" not in tensor.dtype or not tensor.elements or values.kind not in ("constant", "data"):
+        return None
+    return int(values.data.array.max() if values.data else values.number)
+
+
+def _capped(tensor: Tensor, largest: int | None) -> Tensor:
+    if largest is None or largest == _largest(tensor):
+        return tensor
+    data = tensor.values.data
+    fitting = min(largest, np.iinfo(data.array.dtype).max) if data else largest
+    return replace(tensor, values=Values.recorded(np.minimum(data.array, fitting)) if data else Values.of(largest))
 
 
 def _slots(program: Program) -> Iterator[_Slot]:
@@ -41,6 +65,11 @@ def _slots(program: Program) -> Iterator[_Slot]:
         label = labels.get(name) or ("input" if len(program.inputs) == 1 else f"input {number}")
         for axis, size in enumerate(tensor.shape if tensor.like is None else ()):
             yield _Slot(name, axis, tensor.rank, size, f"{label}.shape[{axis}]")
+        if (largest := _largest(tensor)) is not None:
+            margin = int(not _COUNTS.search(label))
+            yield _Slot(
+                name, _VALUE, 0, largest + margin, f"{'the range of' if margin else 'the largest of'} {label}", margin
+            )
     for index, call in enumerate(program.calls):
         for number, arg in enumerate(call.args):
             items = [] if names_axes(arg) else list(leaves(arg.value))
@@ -52,14 +81,16 @@ def _slots(program: Program) -> Iterator[_Slot]:
                     yield _Slot((index, number), position, len(items), item, label)
 
 
-def _filled(program: Program, values: dict[tuple[object, int], int]) -> Program:
+def _filled(program: Program, values: Mapping[tuple[Any, int], int]) -> Program:
     def fill(owner: object, value: Value) -> Value:
         positions = itertools.count()
         value = map_leaves(value, lambda leaf: values.get((owner, next(positions)), leaf))
         return value[: values.get((owner, _LENGTH))] if isinstance(value, tuple) else value
 
     inputs = {
-        name: tensor.resized(tuple(values.get((name, axis), size) for axis, size in enumerate(tensor.shape)))
+        name: _capped(tensor, values.get((name, _VALUE))).resized(
+            tuple(values.get((name, axis), size) for axis, size in enumerate(tensor.shape))
+        )
         for name, tensor in program.inputs.items()
     }
     calls = tuple(
@@ -89,6 +120,7 @@ def slot_parameters(program: Program, grouping: Grouping) -> SizeParameters:
         groups[name if name not in groups else f"{name} ({len(groups)})"] = slots
 
     def build(sizes: Sizes) -> Program:
-        return _filled(program, {(s.owner, s.position): sizes[name] for name, slots in groups.items() for s in slots})
+        new = {(s.owner, s.position): sizes[name] - s.margin for name, slots in groups.items() for s in slots}
+        return _filled(program, new)
 
     return SizeParameters({name: slots[0].value for name, slots in groups.items()}, build)

@@ -18,6 +18,7 @@ from minrepro.reduce.program.search import Search
 from minrepro.reduce.program.tensors import change_inputs
 
 _MAX_COMBINED = 4
+_MAX_SPELLED_OUT = 16  # a few integers read better than a random generator
 
 
 def _with_values(program: Program, values: dict[str, Values]) -> Program:
@@ -53,6 +54,8 @@ def _recipes(tensor: Tensor) -> Iterator[Values]:
         scale = float(np.abs(tensor.values.data.array.flat[:4096]).mean())
         if math.isfinite(scale):
             yield Values("normal", float(f"{scale:.1g}"))
+    elif tensor.values.data is not None and "int" in tensor.dtype and tensor.elements > _MAX_SPELLED_OUT:
+        yield Values("uniform", max(int(tensor.values.data.array.max()), 2))
 
 
 def _without_data(program: Program) -> Iterator[Program]:

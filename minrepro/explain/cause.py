@@ -1,0 +1,104 @@
+"""Gathers what other runs say about the user's own call. The symptom then says what follows from that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from minrepro.engine.oracle import Observation, Oracle
+from minrepro.engine.programs import Programs
+from minrepro.explain.workarounds import Tried, try_twin
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.model.program import Program
+from minrepro.model.report import Cause
+from minrepro.model.wording import wording_of
+from minrepro.reduce.program.axes import all_size_parameters
+from minrepro.symptoms.base import Opinions
+
+_SIZES_TRIED = 3
+_MAX_QUOTED = 160
+
+
+def _has_values(first: ProgramGuess) -> bool:
+    return first.has_guessed_values or any(tensor.values.data for tensor in first.program.inputs.values())
+
+
+def _misuse(first: ProgramGuess, subject: Programs) -> str | None:
+    """Values that were made up say nothing about the user's."""
+    has_own_values = _has_values(first) and not first.has_guessed_values
+    departures = subject.framework.departures(first.program)
+    return next((d.text for d in departures if d.is_misuse and (has_own_values or not d.is_about_values)), None)
+
+
+def _size_limit(program: Program, subject: Programs, oracle: Oracle[Program]) -> tuple[str, int] | None:
+    parameters = next(all_size_parameters(program, subject.rules))
+    loose = [(name, size) for name, size in parameters.sizes.items() if size > parameters.floor(name)]
+    for name, size in sorted(loose, key=lambda item: -item[1])[:_SIZES_TRIED]:
+        smaller = parameters.build({**parameters.sizes, name: size - 1})
+        if smaller is not None and oracle.observation(smaller).passed:
+            return name, size
+    return None
+
+
+def _on_cpu(program: Program, first: Program, subject: Programs, oracle: Oracle[Program]) -> list[Tried]:
+    if oracle.symptom.compares_devices:  # it would be compared with itself
+        return []
+    if twin := subject.cpu_twin(first):
+        return [try_twin(twin, program, first, oracle.observation, oracle.trials.threads, always_both=True)]
+    return []
+
+
+def _refuses(seen: Observation) -> bool:
+    """A reference that lacks the op, or that fails inside the same library, has no vote."""
+    return seen.is_known and not seen.passed and wording_of(seen.summary).is_check
+
+
+def _rejection(tried: Sequence[Tried], program: Program, first: Program, subject: Programs) -> str | None:
+    for each in tried:
+        if (
+            each.twin.is_same_call
+            and each.large
+            and not each.large.same
+            and all(map(_refuses, (each.small, each.large)))
+        ):
+            return f"The call is refused {each.twin.where} too: {each.large.summary[:_MAX_QUOTED].rstrip('.')}."
+    # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
+    outcomes = [subject.shape_only_run(case) for case in (program, first)]
+    if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):
+        return "A shape-only run, which starts no kernel, refuses the call too."
+    return None
+
+
+def opinions_on(
+    program: Program, first: ProgramGuess, tried: Sequence[Tried], subject: Programs, oracle: Oracle[Program]
+) -> Opinions:
+    """`tried` holds the workarounds. One pass of a flaky script would prove nothing, so it gets no further runs."""
+    shapes = subject.shape_only_run(first.program)
+    opinions = Opinions(
+        on_gpu=first.program.on_gpu,
+        in_gradient=program.ends_in_gradient,
+        misuse=_misuse(first, subject),
+        has_valid_shapes=shapes is not None and shapes.passed,
+    )
+    if oracle.evidence.runs > 1:
+        return opinions
+    # The CPU may take long at the original size, and is not needed once another back end has passed.
+    is_settled = any(each.works and each.twin.is_same_call for each in tried)
+    on_cpu = [] if is_settled else _on_cpu(program, first.program, subject, oracle)
+    working = [each.twin for each in (*on_cpu, *tried) if each.works]
+    return replace(
+        opinions,
+        passes_as_is=next((twin.where for twin in working if twin.is_same_call), None),
+        passes_changed=next((twin.where for twin in working if not twin.is_same_call), None),
+        rejection=_rejection([*on_cpu, *tried], program, first.program, subject),
+        fails_on_cpu=any(each.large is not None and each.large.same for each in on_cpu),
+        size_limit=None if _has_values(first) or is_settled else _size_limit(program, subject, oracle),
+    )
+
+
+def cause_of(
+    program: Program, first: ProgramGuess, tried: Sequence[Tried], subject: Programs, oracle: Oracle[Program]
+) -> Cause:
+    if program.free_bytes is not None:
+        return Cause("resources", "The call fails only when little device memory is free.")
+    return oracle.symptom.cause(opinions_on(program, first, tried, subject, oracle))

@@ -1,0 +1,45 @@
+"""How the failing call differs from the last one that its line made and that passed."""
+
+from __future__ import annotations
+
+from minrepro.frameworks import replay
+from minrepro.frameworks.base import Framework
+from minrepro.model.recording import Event, Recording
+
+
+def _distance(event: Event, culprit: Event) -> int:
+    pairs = [(a.tensor, b.tensor) for a, b in zip(event.operands, culprit.operands)]
+    axes = sum(old != new for a, b in pairs for old, new in zip(a.shape, b.shape))
+    return axes + sum((a.dtype != b.dtype) + abs(a.rank - b.rank) for a, b in pairs)
+
+
+def _last_passing(culprit: Event, recording: Recording) -> Event | None:
+    """One line may call many layers, so the call that is most alike stands for this one."""
+    line = (culprit.call.target, culprit.call.location, len(culprit.operands))
+    passed = [
+        event
+        for event in (*recording.earlier, *recording.events)
+        if event.finished and (event.call.target, event.call.location, len(event.operands)) == line
+    ]
+    before = (event for event in reversed(passed) if event.serial < culprit.serial)
+    return min(before, key=lambda event: _distance(event, culprit), default=None)
+
+
+def _sizes(event: Event, recording: Recording, framework: Framework) -> dict[str, int]:
+    parameters = next(framework.size_parameters(replay.link([event], recording), 0), None)
+    return dict(parameters.sizes) if parameters else {}
+
+
+def what_changed(recording: Recording, framework: Framework) -> str | None:
+    """Return a sentence, if exactly one named size or one operand differs."""
+    culprit = recording.event(recording.culprit)
+    earlier = culprit and culprit.call.location and _last_passing(culprit, recording)
+    if culprit is None or not earlier or not _distance(earlier, culprit):
+        return None
+    then, now = (_sizes(event, recording, framework) for event in (earlier, culprit))
+    changes = [
+        f"{name} was {then[name]}, and is now {size}" for name, size in now.items() if then.get(name, size) != size
+    ]
+    operands = ((str(a.tensor), str(b.tensor)) for a, b in zip(earlier.operands, culprit.operands))
+    changes = changes or [f"an operand was {old}, and is now {new}" for old, new in operands if old != new]
+    return f"The same line passed earlier in the run: {changes[0]}." if len(changes) == 1 else None
