@@ -22,7 +22,7 @@ from minrepro.model.wire import read_tensor, received
 from minrepro.probe.layout import OBSERVED_PREFIX
 from minrepro.probe.protocol import Observed
 from minrepro.reduce.program import PASSES
-from minrepro.reduce.program.calls import alone_in_context, without_calls
+from minrepro.reduce.program.calls import alone_in_context, sinks_over, without_calls
 from minrepro.reduce.program.order import count_elements, size_key
 from minrepro.reduce.program.rules import ProgramSubject
 from minrepro.symptoms.base import Symptom
@@ -185,8 +185,10 @@ class Programs(ProgramSubject):
         feeding = (program.calls[index] for index in program.ancestors(len(program.calls) - 1))
         ranked = by_suspicion((call for call in feeding if not call.sink), headline(self._symptom.failure.message))
         for target in list(dict.fromkeys(call.target for call in ranked))[:_SUSPECTS]:
-            call = next(call for call in ranked if call.target == target)
-            yield from itertools.islice(alone_in_context(program, program.calls.index(call)), 1)
+            indices = [program.calls.index(call) for call in ranked if call.target == target]
+            # Of two uses of one layer, the one that is differentiated twice has more ways to fail.
+            index = max(indices, key=lambda index: len(sinks_over(program, index)))
+            yield from itertools.islice(alone_in_context(program, index), 1)
 
     def shortcuts(self, guess: ProgramGuess) -> Iterator[Program]:
         program = guess.program

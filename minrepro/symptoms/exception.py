@@ -78,9 +78,9 @@ class Raised(Symptom):
         if opinions.passes_as_is and (wording.is_check or wording is Wording.UNSUPPORTED):
             return Cause("unsupported", f"The error states a limit of this implementation. {validity}")
         if opinions.passes_as_is:
-            return Cause("library", f"{validity}")
+            return Cause("library", f"The same call passes {opinions.passes_as_is}.")
         if wording is Wording.UNSUPPORTED:
-            return Cause("unsupported", f"The error says so itself. {validity or ''}".strip())
+            return Cause("unsupported", f"The error names something that is not implemented. {validity or ''}".strip())
         if opinions.rejection:
             return Cause("usage", opinions.rejection)
         if wording is Wording.INTERNAL and validity:

@@ -24,6 +24,11 @@ def _is_backward_call(event: Event) -> bool:
     return event.phase == "backward" and event.node < 0
 
 
+def _ends_step(event: Event) -> bool:
+    """A gradient that is itself to be differentiated is in the middle of its step."""
+    return _is_backward_call(event) and not event.call.get("create_graph")
+
+
 class Guesser:
     """Builds Programs from the events of one recording."""
 
@@ -134,7 +139,7 @@ class Guesser:
         return next((p for p in programs if not p.calls[-1].sink or len(p.calls[-1].operands) > 1), None)
 
     def steps(self, count: int, lift: bool = True) -> Program:
-        ends = [index for index, event in enumerate(self._top[:-1]) if _is_backward_call(event)]
+        ends = [index for index, event in enumerate(self._top[:-1]) if _ends_step(event)]
         return self._link(self._top[ends[-count] + 1 if len(ends) >= count else 0 :], lift)
 
     def _late_error(self) -> Iterator[ProgramGuess]:

@@ -66,10 +66,15 @@ def without_calls(program: Program, dropped: Collection[int], choice: int = 0) -
     return program.with_calls(calls) if calls else None
 
 
+def sinks_over(program: Program, index: int) -> set[int]:
+    """Return the indices of the sinks that differentiate call `index`."""
+    made = _descendants(program, (result.name for result in program.calls[index].results))
+    return {i for i, call in enumerate(program.calls) if call.sink and made.intersection(call.operands[:1])}
+
+
 def alone_in_context(program: Program, index: int) -> Iterator[Program]:
     """Yield call `index` on fresh inputs, inside its regions and under the sinks that differentiate it."""
-    made = _descendants(program, (result.name for result in program.calls[index].results))
-    sinks = {i for i, call in enumerate(program.calls) if call.sink and made.intersection(call.operands[:1])}
+    sinks = sinks_over(program, index)
     dropped = set(range(len(program.calls))) - sinks - {index}
     takes_inputs = any(program.calls[i].get("inputs") for i in sinks)
     for choice in range(len(program.calls[index].operands) if takes_inputs else 1):
