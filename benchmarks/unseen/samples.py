@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import os
 import random
 import re
 import sys
@@ -22,6 +23,7 @@ Shapes = dict[str, list[tuple[int, ...]]]  # of the first operand, at each call 
 _TORCH_PLUMBING = re.compile(r"_$|_\.|like|^new_|copy|clone|empty|zero|fill|scalar|view|^sum$|lift|detach|foreach")
 _JAX_PLUMBING = re.compile(r"broadcast_in_dim|convert_element|jit|custom_|scan|remat|call|stop_gradient")
 _TENSORFLOW_PLUMBING = re.compile(r"Var|Shape|Fill|Identity|Const|Random|Cast|Like|Pack|Range|Size|Rank|Args|Stitch")
+_MODELS_TRIED = 12
 _CALL = """import torch
 
 first, args, kwargs = torch.load("arguments.pt", weights_only=False)
@@ -72,8 +74,8 @@ def jax_kernels(seen: Shapes) -> Iterator[None]:
 def tensorflow_kernels(seen: Shapes) -> Iterator[None]:
     from tensorflow.python.framework import op_callbacks
 
-    def watch(op: str, inputs: Any, *_: Any, **__: Any) -> None:
-        first = inputs[0] if inputs else None
+    def watch(name: str | bytes, inputs: Any, *_: Any, **__: Any) -> None:
+        op, first = os.fsdecode(name), inputs[0] if inputs else None
         if hasattr(first, "numpy") and first.dtype.is_floating and not _TENSORFLOW_PLUMBING.search(op):
             seen[op].append(tuple(first.shape))
 
@@ -94,12 +96,16 @@ _WATCHES = {
 def planted(family: str, rng: random.Random, folder: Path) -> dict[str, Any]:
     """Run a model on sound kernels, and choose one of those that it used."""
     framework, watch = _WATCHES[family]
-    while True:
+    for tries_left in reversed(range(_MODELS_TRIED)):
         name, script = models.script(family, rng)
         seen: Shapes = defaultdict(list)
-        with contextlib.suppress(Exception), watch(seen):  # some layers have no second derivative
-            exec(script, {"__name__": "__main__"})
+        try:
+            with watch(seen):
+                exec(script, {"__name__": "__main__"})
             break
+        except Exception:  # some layers have no second derivative
+            if not tries_left:
+                raise
     op, quantity = rng.choice(sorted(seen)), rng.choice(["elements", "longest axis", "nothing"])
     largest = max(kernel_library.measure(quantity, shape) for shape in seen[op])
     least = rng.randint(max(largest // 8, 1), max(largest, 1))

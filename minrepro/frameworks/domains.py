@@ -18,7 +18,7 @@ from minrepro.model.program import Program
 from minrepro.model.tensor import Tensor, Values
 
 _MAX_SPELLED_OUT = 1 << 24  # elements of a recipe that are worth making, to look at them
-_MASKED = -1e4  # what models add in place of minus infinity, where the dtype is short
+MASKED = -1e4  # what models add in place of minus infinity, where the dtype is short
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def attention_mask(view: CallView, name: str, scores: tuple[int, ...]) -> Iterat
     if mask.rank > len(scores) or any(size not in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1])):
         yield Departure(f"its {name} does not broadcast to the scores")
     if (values := values_of(mask)) is not None and values.size:
-        is_open = np.atleast_1d(values > _MASKED if mask.is_float else values != 0)
+        is_open = np.atleast_1d(values > MASKED if mask.is_float else values != 0)
         if not is_open.any(-1).all():
             yield Departure("a row of the scores is fully masked, which has no defined result", is_about_values=True)
 

@@ -35,6 +35,6 @@ def without_regions(where: str, text: str, *kinds: str) -> Workaround:
 
 def in_float32(program: Program) -> Iterator[Workaround]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in program.inputs.values()):
-        if dtype in ("float16", "bfloat16", "int8"):
+        if dtype in ("float16", "bfloat16", "float64", "int8"):
             apply = functools.partial(retyped, old=dtype, new="float32")
             yield Workaround("in float32", apply, f"float32 in place of {dtype}", is_same_call=False)

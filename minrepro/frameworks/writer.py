@@ -18,6 +18,7 @@ from minrepro.model.tensor import Data, Tensor
 INDENT = "    "
 MAX_LITERAL_ELEMENTS = 16
 _INLINE_WIDTH = 64
+_UNSPOKEN_DTYPES = ("float32", "int64")  # a script leaves these out, so its data must bring them
 _LAMBDA_WIDTH = 72
 _SHORT_NAMES = {
     "x": ("input", "self", "lhs", "operand", "a", "x", "value_", "tensor", "tensors", "features", "images", "data"),
@@ -144,8 +145,12 @@ class Writer(abc.ABC):
         named = [f"{arg.name}={self.literal(arg.value)}" for arg in args if arg.keyword and arg.name]
         return ", ".join(positional + named)
 
-    def data(self, data: Data, name: str) -> str:
-        """Return a short list, or an array from a file beside the script."""
+    def data(self, tensor: Tensor, name: str) -> str | None:
+        """Return recorded values as a short list, or as an array from a file beside the script."""
+        if (data := tensor.values.data) is None:
+            return None
+        if tensor.dtype in _UNSPOKEN_DTYPES and data.array.dtype != tensor.dtype:
+            data = Data(data.array.astype(tensor.dtype))
         if data.array.size <= MAX_LITERAL_ELEMENTS and data.array.size:
             return _list_text(data.array.tolist(), str(data.array.dtype))
         self.files[f"{name}.npy"] = data

@@ -38,6 +38,7 @@ _STICKY = re.compile(
     r"misaligned address|illegal memory access|device-side assert|illegal instruction|unspecified launch failure"
     r"|CUDA_ERROR_(?:ILLEGAL_\w+|MISALIGNED_ADDRESS|LAUNCH_FAILED|ASSERT)"
 )
+_LINGERING = re.compile(r"due to a previous error|error before calling|cudaErrorStreamCaptureInvalidated")
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC_FAILED|OUT_OF_MEMORY|OOM when|can't allocate", re.I
 )
@@ -114,6 +115,11 @@ def matching_line(pattern: str, output: str) -> str | None:
 def is_sticky(message: str) -> bool:
     """Say whether this error is reported by some later op, and leaves the device unusable."""
     return _STICKY.search(message) is not None
+
+
+def lingers(message: str) -> bool:
+    """Say whether CUDA keeps this error pending, so that the process's next failure would be worded differently."""
+    return _LINGERING.search(message) is not None
 
 
 def is_out_of_memory(message: str) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from minrepro.model.failure import Failure
-from minrepro.model.messages import core_sentence, error_codes, is_sticky
+from minrepro.model.messages import core_sentence, error_codes, is_sticky, lingers
 from minrepro.model.report import Cause
 from minrepro.model.wording import Wording, wording_of
 from minrepro.symptoms.base import UNKNOWN, Opinions, Origin, Symptom
@@ -26,7 +26,8 @@ class Raised(Symptom):
         super().__init__(failure, origin)
         self._sentence, self._codes = core_sentence(failure.message), error_codes(failure.message)
         if is_sticky(failure.message):
-            self.is_reported_late = self.loses_values = self.kills_worker = True
+            self.is_reported_late = self.loses_values = True
+        self.kills_worker = self.loses_values or lingers(failure.message)
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:

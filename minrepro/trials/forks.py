@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from minrepro.model.budget import Budget
+from minrepro.model.messages import lingers
 from minrepro.model.wire import received
 from minrepro.probe import layout
 from minrepro.probe.protocol import ServerOptions, TrialRequest, WorkerMessage
@@ -83,8 +84,9 @@ class Worker:
         if cut_off := supervise(pid, self._has_message, log, timeout, memory, budget):
             return Outcome(1, read_output(log), time.monotonic() - started, cut_off)
         reply = self._message()
-        self.usable = reply["usable"]
-        return Outcome(reply["status"] or 0, read_output(log), time.monotonic() - started)
+        output = read_output(log)
+        self.usable = reply["usable"] and not lingers(output)
+        return Outcome(reply["status"] or 0, output, time.monotonic() - started)
 
     def close(self, wait: bool = False) -> None:
         """End the worker.

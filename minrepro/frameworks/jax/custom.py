@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from minrepro.frameworks.domains import MASKED
 from minrepro.frameworks.jax.lift import Equation, Opaque, make_call
-from minrepro.model.literals import Symbol, Value
-from minrepro.model.program import Arg, Call
-from minrepro.model.tensor import Tensor
+from minrepro.model.literals import Ref, Symbol, Value
+from minrepro.model.program import Arg, Call, Program
+from minrepro.model.tensor import Tensor, Values
 
 LSTM = "jax.experimental.rnn.lstm"
 ATTENTION = "jax.nn.dot_product_attention"
@@ -45,6 +46,24 @@ def _attention_call(equation: Equation, describe: Describe) -> Call:
         options["local_window_size"] = (window - 1, 0)
     named = (Arg.option(name, option) for name, option in (options | {"implementation": "cudnn"}).items())
     return make_call(ATTENTION, *named, query=query, key=key, value=value)
+
+
+def with_boolean_mask(program: Program) -> Program | None:
+    """Return a lone attention call with a mask for its bias, if that can have been one.
+
+    JAX turns a mask into a bias before the primitive, but gives it another backward kernel, with no gradient for it.
+    """
+    call = program.calls[0]
+    bias = call.get("bias") if call.target == ATTENTION else None
+    if not isinstance(bias, Ref) or (tensor := program.inputs.get(bias.name)) is None:
+        return None
+    data = tensor.values.data
+    if data is not None and not ((data.array == 0) | (data.array <= MASKED)).all():
+        return None
+    values = Values("ones") if data is None else Values.recorded(data.array == 0)
+    args = tuple(replace(arg, name="mask") if arg.name == "bias" else arg for arg in call.args)
+    mask = replace(tensor, dtype="bool", values=values, requires_grad=False)
+    return program.with_call(0, replace(call, args=args)).with_inputs({bias.name: mask})
 
 
 def _lstm_call(equation: Equation, operands: tuple[Value, ...]) -> Call:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
-from minrepro.frameworks.jax.custom import ATTENTION, LSTM
+from minrepro.frameworks.jax.custom import ATTENTION, LSTM, with_boolean_mask
 from minrepro.frameworks.jax.graphs import Lifter
 from minrepro.model.guess import Guess
 from minrepro.model.program import Call, Program, Region
@@ -70,6 +70,11 @@ def _alone(program: Program, call: Call) -> Program:
     return program.with_calls([replace(call, regions=_gradients(call))])
 
 
+def _forms(program: Program) -> list[Program]:
+    """Return the public calls that make the same primitive, the commonest first."""
+    return [form for form in (with_boolean_mask(program), program) if form is not None]
+
+
 def _for_each_operand(program: Program) -> Iterator[Program]:
     """A check looks at one gradient, and the recording does not say which of them was spoilt."""
     if not program.ends_in_gradient:
@@ -119,7 +124,8 @@ def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
     for program in _programs(recording, event):
         if len(program.calls) > 1:
             for call in _suspects(program, recording.failure.message):
-                yield Guess("a likely op alone", within(_alone(program, call), "jit"), family_of(call))
+                for form in _forms(_alone(program, call)):
+                    yield Guess("a likely op alone", within(form, "jit"), family_of(call))
         whole = Guess("the whole computation", within(program, "jit"))
         yield whole
         yield from replay.on_other_values(whole, recording)
@@ -141,10 +147,10 @@ def _wrong_values(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
         data = recording.values.get(f"{event.serial}.{lifter.input_ids.get(name)}")
         if data is not None and data.array.shape == tensor.shape:
             values[name] = replace(tensor, values=Values("data", data=data))
-    for each in _for_each_operand(program.with_inputs(values)):
-        yield Guess("the op alone, on the recorded values", each, op)
-    for each in _for_each_operand(replay.filled(program, Values("normal"), Values("uniform", _SMALL_INTEGERS))):
-        yield Guess("the op alone, on random values", each, op)
+    random = replay.filled(program, Values("normal"), Values("uniform", _SMALL_INTEGERS))
+    for kind, filled in (("the recorded", program.with_inputs(values)), ("random", random)):
+        for form in _forms(filled):
+            yield from (Guess(f"the op alone, on {kind} values", each, op) for each in _for_each_operand(form))
 
 
 def guesses(recording: Recording) -> Iterator[ProgramGuess]:

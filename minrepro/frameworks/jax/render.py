@@ -43,7 +43,7 @@ class JaxWriter(Writer):
         return super().literal(value)
 
     def tensor(self, tensor: Tensor, name: str) -> str:
-        data = self.data(tensor.values.data, name) if tensor.values.data else None
+        data = self.data(tensor, name)
         return tensors.standalone(tensor, data, seed=len(self.text) - 1)
 
     def call(self, call: Call) -> str:

@@ -50,7 +50,7 @@ class TensorFlowWriter(Writer):
         return super().role(call, arg)
 
     def tensor(self, tensor: Tensor, name: str) -> str:
-        return tensors.standalone(tensor, self.data(tensor.values.data, name) if tensor.values.data else None)
+        return tensors.standalone(tensor, self.data(tensor, name))
 
     def call(self, call: Call) -> str:
         collapses = call.name in _TAKES_ONE_NUMBER and call.get("data_format") is None

@@ -49,7 +49,7 @@ class TorchWriter(Writer):
     def tensor(self, tensor: Tensor, name: str) -> str:
         if tensor.like is not None and tensor.like in self.text:
             return tensors.following(tensor, self.text[tensor.like], self._device_variable)
-        data = self.data(tensor.values.data, name) if tensor.values.data else None
+        data = self.data(tensor, name)
         return tensors.standalone(tensor, data, self._device_variable)
 
     def call(self, call: Call) -> str:
