@@ -19,6 +19,7 @@ STATEMENTS = {
     "torch_speech_lstm": ["length ≥ 65536 (65535 passes)", "torch.backends.cudnn.enabled = False"],
     "torch_codec": ["batch ≥ 2 (1 "],
     "tensorflow_textlines": ["TF_ENABLE_ONEDNN_OPTS=1"],
+    "tensorflow_wavenet": ["TF_ENABLE_ONEDNN_OPTS=1"],
 }
 QUICK = ("torch_codec", "jax_nowcast", "tensorflow_textlines")  # one for each framework runs by default
 
@@ -64,6 +65,7 @@ def test_case(folder, tmp_path):
     assert report["verified"]["failed"] == report["verified"]["runs"] >= 3
     assert report["reduced"]["elements"] <= case.get("slack", 1.05) * case["best_elements"] + 16
     assert report["failure"]["op"]
+    assert re.fullmatch(case.get("report", {}).get("cause.kind", ".*"), report["cause"]["kind"])
     assert re.search(case.get("must_call", ""), done.code, re.IGNORECASE)
     assert node_count(done.code) <= 2 * node_count((folder / "best.py").read_text()) + 40
     issue = (done.out / "issue.md").read_text()

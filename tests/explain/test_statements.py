@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from helpers import FIXTURES, minrepro
+from helpers import FIXTURES, minrepro, run_source
 
 
 @pytest.mark.slow
@@ -15,3 +15,17 @@ def test_needs_and_workarounds_are_tested_statements(tmp_path):
     assert "batch ≥ 2" in (done.out / "issue.md").read_text()
     assert "mkldnn.enabled = False only changes the error" in done.notes()
     assert done.report["workarounds"] == []
+
+
+def test_a_usage_error_is_named_as_such_with_what_changed(tmp_path):
+    source = """
+        import torch
+        norm = torch.nn.BatchNorm1d(6)
+        for batch in torch.randn(9, 6).split(4):
+            norm(batch).sum().backward()
+    """
+    done = run_source(tmp_path, source)
+    assert done.report["cause"]["kind"] == "usage"
+    assert "batch was 4, and is now 1" in done.stdout
+    assert "torch.zeros(1, 1)" in done.code
+    assert "not a framework bug" in (done.out / "issue.md").read_text()[:200]

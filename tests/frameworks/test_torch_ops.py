@@ -23,3 +23,20 @@ def test_reduces(name, call, ops, elements, error, reduce_op):
     assert reduced.size.elements <= elements
     assert reduced.failure.location.startswith(f"{name}.py:")
     assert error in reduced.error
+
+
+def test_a_second_derivative_loses_the_layers_around_it(reduce_op):
+    source = """
+        import torch, torch.nn.functional as F
+        front, back = torch.nn.Conv1d(3, 12, 3), torch.nn.Linear(4, 1)
+
+        def critic(x):
+            q, k, v = front(x).transpose(1, 2).reshape(2, 6, 3, 1, 4).permute(2, 0, 3, 1, 4)
+            return back(F.scaled_dot_product_attention(q, k, v)).sum()
+
+        real = torch.randn(2, 3, 8, requires_grad=True)
+        (slope,) = torch.autograd.grad(critic(real), real, create_graph=True)
+        (critic(torch.randn(2, 3, 8)) + slope.square().sum()).backward()
+    """
+    reduced = reduce_op(source)
+    assert (reduced.size.ops, reduced.size.elements, reduced.failure.op) == (3, 1, "attention")

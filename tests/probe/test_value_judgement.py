@@ -18,3 +18,18 @@ def test_a_wrong_result_counts_and_rounding_does_not():
 def test_a_sum_that_cancels_is_sensitive_on_any_device():
     x = np.array([1000.0, -1000.0, 1e-3], np.float32)
     assert mismatch_finding("sum", [x], np.float32(2e-3), x.sum(), lambda values: values[0].sum()) is None
+
+
+def test_integers_must_agree_unless_they_overflow():
+    x = np.array([3, 100], np.int8)
+
+    def finding(got):
+        return mismatch_finding("mul", [x], np.array(got, np.int8), x * x, lambda values: values[0] * values[0])
+
+    assert finding([9, 127]) is None
+    assert finding([8, 16])[1] == {"kind": "cpu", "tolerance": 0.0}
+
+
+def test_a_finite_value_where_the_cpu_has_an_infinity_counts():
+    x, want = np.ones(2, np.float32), np.array([1, np.inf], np.float32)
+    assert mismatch_finding("loss", [x], x, want, lambda _: want)[1] == {"kind": "infinities"}

@@ -189,3 +189,13 @@ def test_two_calls_of_one_op_shrink_in_step():
     calls = (attend("1"), attend("2"))
     program = Program({name: Tensor((4, 4, 128, 64)) for call in calls for name in call.operands}, calls)
     assert [t.shape for t in reduced(program, fails, framework_named("torch")).inputs.values()] == [(1, 2, 1, 8)]
+
+
+def test_a_threshold_on_the_result_is_met_with_two_sizes_near_its_root():
+    def fails(program):
+        x, w = (program.inputs[name].shape for name in program.calls[0].operands)
+        return len(x) == len(w) == 3 and x[1] == w[1] and x[2] >= w[2] and x[0] * w[0] * (x[2] - w[2] + 1) >= 1 << 20
+
+    program = one_call("torch.nn.functional.conv1d", input=(4, 2, 1 << 18), weight=(4, 2, 3))
+    best = reduced(program, fails, framework_named("torch"))
+    assert sum(tensor.elements for tensor in best.inputs.values()) == 2 << 10

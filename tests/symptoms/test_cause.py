@@ -1,4 +1,4 @@
-"""Library bug or usage error."""
+"""Whose fault a failure is, given what other runs of the call showed."""
 
 import pytest
 
@@ -7,16 +7,48 @@ from minrepro.symptoms import symptom_of
 from minrepro.symptoms.base import Opinions
 
 
+def raised(message):
+    return Failure("exception", "RuntimeError", message)
+
+
+CUDNN = raised("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED")
+CHECK = raised("Expected more than 1 value per channel")
+CRASH, NAN, MISMATCH = Failure("signal", "SIGSEGV", ""), Failure("nan", "", "NaN"), Failure("mismatch", "", "differs")
+REFUSED = "The call is refused on the CPU too."
+
+
 @pytest.mark.parametrize(
-    ("message", "opinions", "words"),
+    ("failure", "opinions", "kind", "evidence"),
     [
-        ("cuDNN error", Opinions(True, True, True, None), "library bug"),
-        ("cuDNN error", Opinions(True, True, False, False), "usage error"),
-        ("cuDNN error", Opinions(True, True, False, True), "accepts the call at its original size"),
-        ("index 7 is out of bounds for dimension 0", Opinions(True, True, None, None), "usage error"),
-        ("INTERNAL ASSERT FAILED: n must be even", Opinions(True, True, None, None), "accepts the forward call"),
+        (CUDNN, Opinions(passes_as_is="on the CPU"), "library", "passes on the CPU"),
+        (CUDNN, Opinions(size_limit=("batch", 65536)), "library", "batch below 65536"),
+        (CUDNN, Opinions(size_limit=("batch", 2)), "unknown", "No other run"),
+        (CUDNN, Opinions(), "unknown", "No other run"),
+        (CUDNN, Opinions(rejection=REFUSED), "usage", REFUSED),
+        (CUDNN, Opinions(misuse="its groups is below 1", passes_as_is="on the CPU"), "usage", "groups is below 1"),
+        (CHECK, Opinions(), "usage", "own check"),
+        (CHECK, Opinions(passes_as_is="with cuDNN off"), "unsupported", "with cuDNN off"),
+        (CHECK, Opinions(in_gradient=True), "unknown", "No other run"),
+        (CHECK, Opinions(has_valid_shapes=True, size_limit=("batch", 65536)), "unsupported", "limit"),
+        (
+            raised("cudnn RNN backward can only be called in training mode"),
+            Opinions(in_gradient=True, passes_as_is="on the CPU"),
+            "unsupported",
+            "limit",
+        ),
+        (raised("index 7 is out of bounds for dimension 0"), Opinions(passes_as_is="on the CPU"), "usage", "own check"),
+        (raised("derivative for aten::f is not implemented"), Opinions(), "unsupported", "not implemented"),
+        (CRASH, Opinions(passes_as_is="with oneDNN off"), "library", "oneDNN off"),
+        (CRASH, Opinions(rejection=REFUSED), "usage", "worth reporting too"),
+        (CRASH, Opinions(), "unknown", "worth reporting"),
+        (NAN, Opinions(on_gpu=True, passes_as_is="on the CPU"), "library", "finite values on the CPU"),
+        (NAN, Opinions(on_gpu=True, fails_on_cpu=True), "arithmetic", "on the CPU too"),
+        (NAN, Opinions(on_gpu=True), "unknown", "No other run"),
+        (MISMATCH, Opinions(passes_changed="in float32"), "library", "agree in float32"),
+        (MISMATCH, Opinions(misuse="a row is fully masked"), "usage", "fully masked"),
     ],
 )
-def test_cause(message, opinions, words):
-    (note,) = symptom_of(Failure("exception", "RuntimeError", message)).cause(opinions)
-    assert words in note.text
+def test_cause(failure, opinions, kind, evidence):
+    cause = symptom_of(failure).cause(opinions)
+    assert cause.kind == kind
+    assert evidence in cause.text

@@ -1,0 +1,37 @@
+"""JAX's cuDNN attention, on a stand-in for its kernels: its primitives are lifted to the public call."""
+
+import pytest
+from helpers import FIXTURES, run_source
+
+pytestmark = pytest.mark.slow
+MODEL = """
+    import jax, jax.numpy as jnp
+
+    def loss(w, x, mask):
+        @jax.checkpoint
+        def block(x, w):
+            q = (x @ w).astype(jnp.bfloat16)
+            y = jax.nn.dot_product_attention(q + {shift}, q - {shift}, q, mask=mask, implementation="cudnn")
+            return x + y, None
+
+        return jax.lax.scan(block, x, w)[0].sum()
+
+    x = jax.random.normal(jax.random.key(0), ({batch}, 4, 2, 16))
+    print(jax.jit(jax.grad(loss))(jnp.full((2, 16, 16), 0.01), x, {mask}).sum())
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "kind", "elements"),
+    [
+        (MODEL.format(shift=0, batch=80, mask=None), (), "library", 64 * 8 * 3),
+        (MODEL.format(shift=0, batch=2, mask="jnp.ones((2, 1, 1, 4), bool)"), (), "unsupported", 56),
+        (MODEL.format(shift=8, batch=2, mask="jnp.tri(4, dtype=bool)[None, None]"), ("--nan",), "library", 128),
+    ],
+    ids=["backward kernel", "broadcast mask", "NaN gradient"],
+)
+def test_one_valid_call_is_left(model, options, kind, elements, tmp_path):
+    done = run_source(tmp_path, model, *options, env={"PYTHONPATH": str(FIXTURES / "fake_cudnn")})
+    assert "jax.nn.dot_product_attention(" in done.code and "scan" not in done.code
+    assert (done.report["failure"]["op"], done.report["cause"]["kind"]) == ("attention", kind)
+    assert done.report["reduced"]["elements"] <= elements
