@@ -42,12 +42,17 @@ def try_twin(
 
 
 def as_notes(workarounds: Iterable[Workaround], tried: Iterable[Tried]) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
-    """Return the workarounds that work, and those that only change the error."""
+    """Return the workarounds that work, and the other back ends that only change the error."""
     working, changing = [], []
     for workaround, each in zip(workarounds, tried):
         if each.works:
             working.append(Note(workaround.text, "workaround"))
-        elif each.large is not None and each.large.is_known and not each.large.same and not each.large.passed:
+        elif (
+            workaround.is_same_call
+            and each.large
+            and each.large.is_known
+            and not (each.large.same or each.large.passed)
+        ):
             text = f"{workaround.text} only changes the error, to: {each.large.summary[:160]}"
             changing.append(Note(text, "changes-error"))
     return tuple(working), tuple(changing)

@@ -40,3 +40,15 @@ def test_a_second_derivative_loses_the_layers_around_it(reduce_op):
     """
     reduced = reduce_op(source)
     assert (reduced.size.ops, reduced.size.elements, reduced.failure.op) == (3, 1, "attention")
+
+
+def test_operands_that_overlap_are_rebuilt_as_views_of_one_buffer(reduce_op):
+    source = """
+        import copy, torch
+        history = torch.zeros(40)
+        newer, older = copy.deepcopy((history[1:], history[:-1]))
+        newer.copy_(older)
+    """
+    reduced = reduce_op(source)
+    assert "single memory location" in reduced.error
+    assert reduced.size.elements <= 3

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
+from minrepro.frameworks.torch.aliases import with_shared_memory
 from minrepro.frameworks.torch.calls import RNN_MODULES
 from minrepro.frameworks.torch.graphs import lift_graph
 from minrepro.frameworks.torch.lift import backward_call, normalised, public
@@ -237,6 +238,8 @@ class Guesser:
             yield from self._late_error()
         for guess in alone:
             yield from replay.on_other_values(guess, recording)
+        if alone and known and (shared := with_shared_memory(alone[0].program, known)):
+            yield replace(alone[0], description="the failing op on views of one buffer", program=shared)
         if alone and was_raised and not recording.values:  # wild values would crash many a sound kernel
             yield from replay.on_guessed_values(alone[0])
         wider = list(self._wider(op))
