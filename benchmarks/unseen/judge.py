@@ -64,7 +64,7 @@ class Spliced(ast.NodeTransformer):
 def stand_ins(node: ast.AST) -> list[ast.AST | None]:
     """Return what a plain reducer would try in its place: nothing for a statement, an operand for a call."""
     if isinstance(node, ast.Assign | ast.Expr):
-        return [None]
+        return [] if "seed(" in ast.unparse(node) else [None]  # a seed keeps a random op the same for its reader
     if isinstance(node, ast.BinOp):
         return [node.left, node.right]
     if not isinstance(node, ast.Call) or MAKES_INPUT.search(ast.unparse(node.func).rpartition(".")[2]):

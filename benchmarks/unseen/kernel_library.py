@@ -29,9 +29,14 @@ def plant_in_torch(op: str) -> None:
     torch = sys.modules["torch"]
     library, sound = torch.library.Library("aten", "IMPL"), torch.library.get_kernel(f"aten::{op}", "CPU")
 
+    name, _, overload = op.partition(".")
+    declared = getattr(getattr(torch.ops.aten, name), overload or "default")._schema.arguments
+
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         check([arg.shape for arg in args if isinstance(arg, torch.Tensor)])
-        return sound.call_boxed(keys, *args, **kwargs)
+        # A number that stands for a tensor reaches Python as a number, and would not be taken back as one.
+        boxed = (torch.as_tensor(arg) if str(each.type) == "Tensor" else arg for arg, each in zip(args, declared))
+        return sound.call_boxed(keys, *boxed, **kwargs)
 
     library.impl(op, kernel, "CPU", with_keyset=True)
     vars(sys.modules[__name__])["registration"] = library  # it ends when this is freed

@@ -21,7 +21,8 @@ import models
 Shapes = dict[str, list[tuple[int, ...]]]  # of the first operand, at each call of a kernel
 # A fault in these would stop a script from making its inputs, or from starting a backward pass.
 _TORCH_PLUMBING = re.compile(r"_$|_\.|like|^new_|copy|clone|empty|zero|fill|scalar|view|^sum$|lift|detach|foreach")
-_JAX_PLUMBING = re.compile(r"broadcast_in_dim|convert_element|jit|custom_|scan|remat|call|stop_gradient")
+# `add_any` is autodiff's name for the kernel of `add`, so no real fault is in it alone.
+_JAX_PLUMBING = re.compile(r"add_any|broadcast_in_dim|convert_element|jit|custom_|scan|remat|call|stop_gradient")
 _TENSORFLOW_PLUMBING = re.compile(r"Var|Shape|Fill|Identity|Const|Random|Cast|Like|Pack|Range|Size|Rank|Args|Stitch")
 _MODELS_TRIED = 12
 _CALL = """import torch

@@ -14,7 +14,7 @@ class Wording(enum.Enum):
         r"out of (range|bounds?)|outside the valid range|is not in \[|modified by an inplace operation|a second time"
         r"|does not require grad|only (defined )?for scalar|not have been used in the graph|leaf Variable"
         r"|same device|to be on \w+,? but|device type tensor to numpy|Input type \(.*\) and weight type"
-        r"|grad requires real"
+        r"|grad requires real|single memory location"
     )
     KERNEL_CHECK = r"device-side assert"
     INTERNAL = (
@@ -30,7 +30,7 @@ class Wording(enum.Enum):
         r"\b(must|should|expect(s|ed)?|requires?|required|needs? to|ha(s|ve) to|cannot|can't|can not|can only|only"
         r"|invalid|incompatible|inconsistent|mismatch(es)?|but (got|found|received|was|has)|at (least|most)|too (large"
         r"|small|big|many|few)|(not|n't) (match|allowed|compatible|equal|divisible|positive|broadcastable)"
-        r"|not (a )?valid|negative|singular|exceeds|appears multiple|repeated|duplicate)\b"
+        r"|not (a )?valid|negative|singular|exceeds|appears multiple|repeated|duplicate|has no dim\w*)\b"
     )
     OTHER = ""
 
