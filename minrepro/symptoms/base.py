@@ -42,16 +42,15 @@ class Opinions:
 
     @property
     def validity(self) -> str | None:
-        """Return the best evidence that the call is valid, as a sentence."""
+        """Return the best evidence that the call is valid, as sentences."""
         if self.passes_as_is is not None:
             return f"The same call passes {self.passes_as_is}."
-        found = ["a shape-only run accepts the call"] if self.has_valid_shapes else []
+        found = ["A shape-only run accepts the call."] if self.has_valid_shapes else []
         if self.passes_changed is not None:
-            found.append(f"it passes {self.passes_changed}")
+            found.append(f"It passes {self.passes_changed}.")
         if self.size_limit is not None and (found or self.size_limit[1] >= _TELLING_SIZE):
-            found.append("it passes with {} below {}".format(*self.size_limit))
-        text = ", and ".join(found)
-        return f"{text[0].upper()}{text[1:]}." if text else None
+            found.append("It passes with {} below {}.".format(*self.size_limit))
+        return " ".join(found) or None
 
 
 UNKNOWN = Cause("unknown", "No other run of this call shows whose fault it is.")

@@ -81,11 +81,11 @@ class Raised(Symptom):
         if opinions.passes_as_is:
             return Cause("library", f"The same call passes {opinions.passes_as_is}.")
         if wording is Wording.UNSUPPORTED:
-            return Cause("unsupported", f"The error names something that is not implemented. {validity or ''}".strip())
+            return Cause("unsupported", f"The error states a limit of this op. {validity or ''}".strip())
         if opinions.rejection:
             return Cause("usage", opinions.rejection)
         if wording is Wording.INTERNAL and validity:
-            return Cause("library", f"The error is an internal one, and no check of the arguments. {validity}")
+            return Cause("library", f"The error is internal, not a check of the arguments. {validity}")
         return self._cause_of_check(opinions) if wording.is_check else UNKNOWN
 
     def without_op(self) -> str:

@@ -37,7 +37,7 @@ REFUSED = "The call is refused on the CPU too."
             "limit",
         ),
         (raised("index 7 is out of bounds for dimension 0"), Opinions(passes_as_is="on the CPU"), "usage", "own check"),
-        (raised("derivative for aten::f is not implemented"), Opinions(), "unsupported", "not implemented"),
+        (raised("derivative for aten::f is not implemented"), Opinions(), "unsupported", "limit"),
         (CRASH, Opinions(passes_as_is="with oneDNN off"), "library", "oneDNN off"),
         (CRASH, Opinions(rejection=REFUSED), "usage", "worth reporting too"),
         (CRASH, Opinions(), "unknown", "worth reporting"),

@@ -36,6 +36,15 @@ def test_limits_and_crashes(runner, isolation):
     assert run("print('still here')").output == "still here\n"
 
 
+def test_a_worker_with_a_pending_cuda_error_runs_nothing_more(runner):
+    def pid_after(text):
+        return runner.run(
+            Script("jax", f"import os; print(os.getpid(), {text!r})"), Isolation.WARM, 60, Budget()
+        ).output.split()[0]
+
+    assert pid_after("") == pid_after("operation failed due to a previous error during capture") != pid_after("")
+
+
 def test_only_a_warm_worker_keeps_state(runner):
     script = Script("jax", "import sys; print(hasattr(sys, 'seen')); sys.seen = 1")
     outputs = [
