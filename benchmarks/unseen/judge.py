@@ -19,7 +19,7 @@ from pathlib import Path
 SECONDS_FOR_A_VARIANT = 60
 MODULES = ("torch", "F", "jax", "jnp", "lax", "tf", "np", "os")
 # These make an input or state its layout. They are no ops that a reducer could splice out.
-MAKES_INPUT = re.compile(r"zeros|ones|full|rand|empty|tensor$|array|constant|fill|requires_grad_|clone|load")
+MAKES_INPUT = re.compile(r"zeros|ones|full|rand|empty|tensor$|array|constant|fill|requires_grad_|clone|load|seed")
 
 
 def error_of(tree: ast.Module, path: str, is_sound: bool = False) -> str:

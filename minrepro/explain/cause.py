@@ -65,7 +65,7 @@ def _rejection(tried: Sequence[Tried], program: Program, first: Program, subject
     # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
     outcomes = [subject.shape_only_run(case) for case in (program, first)]
     if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):
-        return "A shape-only run, which starts no kernel, refuses the call too."
+        return "The framework's own check refuses the call before any kernel runs."
     return None
 
 
@@ -76,6 +76,7 @@ def opinions_on(
     shapes = subject.shape_only_run(first.program)
     opinions = Opinions(
         on_gpu=first.program.on_gpu,
+        op=subject.placed(program, oracle.symptom.failure).op,
         in_gradient=program.ends_in_gradient,
         misuse=_misuse(first, subject),
         has_valid_shapes=shapes is not None and shapes.passed,

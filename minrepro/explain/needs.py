@@ -73,7 +73,8 @@ def _about_input(program: Program, name: str) -> Iterator[_Question]:
         values = f"= {tensor.constant}" if tensor.values.kind in ("constant", "ones") else "with varied values"
         yield _without(f"{role} {values}", "zero", changed(replace(tensor, values=Values())))
     others = [n for n, t in program.inputs.items() if n != name and t.is_float and t.like is None]
-    if tensor.requires_grad and others and not any(program.inputs[n].requires_grad for n in others):
+    has_one_role = sum(call.operands.count(name) for call in program.calls if not call.sink) == 1
+    if tensor.requires_grad and has_one_role and others and not any(program.inputs[n].requires_grad for n in others):
         swapped = program.map_inputs(
             lambda t: replace(t, requires_grad=t.is_float and not t.requires_grad and not t.like)
         )

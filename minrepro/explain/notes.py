@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -111,6 +112,8 @@ def about_program(program: Program, has_guessed_values: bool) -> tuple[Note, ...
     notes = []
     if any(tensor.values.data is not None for tensor in program.inputs.values()):
         notes.append(Note("The reproducer holds values from your run. Look at them before you share it.", "data"))
+    elif any(t.values.kind == "constant" and math.isnan(t.values.number) for t in program.inputs.values()):
+        notes.append(Note("A NaN had reached this call. Run again with --nan to find where it was made.", "hint"))
     if has_guessed_values:
         notes.append(Note("The run's own values were not recorded. Those in the script are a guess.", "data"))
     if program.free_bytes is not None:

@@ -30,6 +30,9 @@ class Departure:
     is_about_values: bool = False
 
 
+FULLY_MASKED = Departure("a row of the scores is fully masked, which has no defined result", is_about_values=True)
+
+
 def values_of(tensor: Tensor) -> NDArray[Any] | None:
     """Return the values of an input, unless they are random or too many."""
     values = tensor.values
@@ -61,7 +64,15 @@ def attention_mask(view: CallView, name: str, scores: tuple[int, ...]) -> Iterat
     if (values := values_of(mask)) is not None and values.size:
         is_open = np.atleast_1d(values > MASKED if mask.is_float else values != 0)
         if not is_open.any(-1).all():
-            yield Departure("a row of the scores is fully masked, which has no defined result", is_about_values=True)
+            yield FULLY_MASKED
+
+
+def probabilities(view: CallView, name: str) -> Iterator[Departure]:
+    if (tensor := view.tensor(name)) is None:
+        return
+    values = values_of(tensor)
+    if tensor.values.kind == "normal" or (values is not None and not ((values >= 0) & (values <= 1)).all()):
+        yield Departure(f"its {name} holds values that are not probabilities", is_about_values=True)
 
 
 def with_open_mask(view: CallView, name: str) -> Program:

@@ -84,11 +84,10 @@ def with_recorded_values(program: Program, recording: Recording) -> Program | No
 
 def on_other_values(guess: ProgramGuess, recording: Recording) -> Iterator[ProgramGuess]:
     """Zeros were tried first. Recorded values come before guesses, which could fail for a reason of their own."""
-    program = guess.program
-    random = filled(program, Values("normal"), Values("ones"))
-    yield replace(guess, description=f"{guess.description}, on random values", program=random)
-    if recorded := with_recorded_values(program, recording):
+    if recorded := with_recorded_values(guess.program, recording):
         yield replace(guess, description=f"{guess.description}, on the recorded values", program=recorded)
+    random = filled(guess.program, Values("normal"), Values("ones"))
+    yield replace(guess, description=f"{guess.description}, on random values", program=random)
 
 
 def on_guessed_values(guess: ProgramGuess) -> Iterator[ProgramGuess]:

@@ -28,7 +28,7 @@ class Wording(enum.Enum):
     )
     ARGUMENT_CHECK = (
         r"\b(must|should|expect(s|ed)?|requires?|required|needs? to|ha(s|ve) to|cannot|can't|can not|can only|only"
-        r"|invalid|incompatible|inconsistent|mismatch(es)?|but (got|found|received|was|has)|at (least|most)|too (large"
+        r"|invalid|incompatible|inconsistent|mismatch(es)?|got|but (found|received|was|has)|at (least|most)|too (large"
         r"|small|big|many|few)|(not|n't) (match|allowed|compatible|equal|divisible|positive|broadcastable)"
         r"|not (a )?valid|negative|singular|exceeds|appears multiple|repeated|duplicate|has no dim\w*)\b"
     )

@@ -25,6 +25,7 @@ class Opinions:
     """What other runs say about the user's call. None stands for a run that was not made, or that has no vote."""
 
     on_gpu: bool = False
+    op: str | None = None  # its family
     in_gradient: bool = False  # the forward call had passed
     misuse: str | None = None  # how it leaves its documented domain
     passes_as_is: str | None = None  # where the very same call passes, as in "on the CPU"
@@ -45,7 +46,7 @@ class Opinions:
         """Return the best evidence that the call is valid, as sentences."""
         if self.passes_as_is is not None:
             return f"The same call passes {self.passes_as_is}."
-        found = ["A shape-only run accepts the call."] if self.has_valid_shapes else []
+        found = ["The framework's own check of shapes accepts the call."] if self.has_valid_shapes else []
         if self.passes_changed is not None:
             found.append(f"It passes {self.passes_changed}.")
         if self.size_limit is not None and (found or self.size_limit[1] >= _TELLING_SIZE):

@@ -16,6 +16,12 @@ from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.base import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
+# Ops whose true derivative is infinite somewhere, or overflows. All devices share the formula of any other gradient,
+# so their agreeing does not show it to be right.
+_SINGULAR = re.compile(
+    r"r?sqrt|log(2|10|1p|it)?|r?pow|r?(true)?div|reciprocal|mul|exp|a(cos|sin|tan)[h2]?|(\w+_)?norm|std"
+)
+
 
 def _without_non_finite(tensor: Tensor, keeps_infinity: bool) -> Tensor:
     values = tensor.values
@@ -67,6 +73,10 @@ class NonFinite(OwnCheck):
             return Cause("library", f"The same call gives finite values {opinions.passes_as_is}.")
         if opinions.on_gpu and not opinions.fails_on_cpu:
             return UNKNOWN
-        where = "on the CPU too" if opinions.on_gpu else "on every back end that was tried"
+        if opinions.in_gradient and not opinions.passes_changed and not _SINGULAR.fullmatch(opinions.op or ""):
+            text = "The gradient is not finite. That may be in the mathematics, or in the framework's formula for it."
+            return Cause("unknown", text)
+        value = "gradient" if opinions.in_gradient else "result"
         cure = f" It is finite {opinions.passes_changed}." if opinions.passes_changed else ""
-        return Cause("arithmetic", f"These inputs give a value that is not finite {where}.{cure}")
+        where = ", on the CPU too" if opinions.on_gpu else ""
+        return Cause("arithmetic", f"For these inputs the op has no finite {value}{where}.{cure}")

@@ -52,3 +52,14 @@ def test_operands_that_overlap_are_rebuilt_as_views_of_one_buffer(reduce_op):
     reduced = reduce_op(source)
     assert "single memory location" in reduced.error
     assert reduced.size.elements <= 3
+
+
+def test_the_run_s_own_bad_value_is_kept_and_not_another_that_raises_the_same(reduce_op):
+    source = """
+        import torch
+        scores = torch.rand(16)
+        scores[5] = float("nan")
+        torch.nn.functional.binary_cross_entropy(scores, torch.ones(16))
+    """
+    code = reduce_op(source).code
+    assert 'float("nan")' in code and "F.binary_cross_entropy(x, x)" not in code

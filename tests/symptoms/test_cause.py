@@ -43,6 +43,8 @@ REFUSED = "The call is refused on the CPU too."
         (CRASH, Opinions(), "unknown", "worth reporting"),
         (NAN, Opinions(on_gpu=True, passes_as_is="on the CPU"), "library", "finite values on the CPU"),
         (NAN, Opinions(on_gpu=True, fails_on_cpu=True), "arithmetic", "on the CPU too"),
+        (NAN, Opinions(op="sqrt", in_gradient=True), "arithmetic", "no finite gradient"),
+        (NAN, Opinions(op="logcumsumexp", in_gradient=True), "unknown", "formula"),
         (NAN, Opinions(on_gpu=True), "unknown", "No other run"),
         (MISMATCH, Opinions(passes_changed="in float32"), "library", "agree in float32"),
         (MISMATCH, Opinions(misuse="a row is fully masked"), "usage", "fully masked"),

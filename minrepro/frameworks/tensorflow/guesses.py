@@ -179,7 +179,7 @@ class Guesser:
     def _wrong_values(self, culprit: Event) -> Iterator[ProgramGuess]:
         program = replace(self._link([culprit]), check=replay.recorded_check(self._recording))
         for guess in self._spelled("the op alone", [program], blames_last=True):
-            yield from reversed(list(replay.on_other_values(guess, self._recording)))
+            yield from replay.on_other_values(guess, self._recording)
 
     def guesses(self, was_raised: bool) -> Iterator[ProgramGuess]:
         culprit = self._culprit

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 
 from minrepro.frameworks.call_view import CallView
-from minrepro.frameworks.domains import Departure, attention_mask, positive, ranks, with_open_mask
+from minrepro.frameworks.domains import (
+    FULLY_MASKED,
+    Departure,
+    attention_mask,
+    positive,
+    probabilities,
+    ranks,
+    values_of,
+    with_open_mask,
+)
 from minrepro.frameworks.torch import ctc
 from minrepro.frameworks.torch.calls import CONVOLUTION, image_of
 from minrepro.model.program import Program
@@ -34,6 +44,13 @@ def _attention(view: CallView) -> Iterator[Departure]:
     yield from attention_mask(view, "attn_mask", (*view.shape("query")[:-1], *view.shape("key")[-2:-1]))
 
 
+def _softmax(view: CallView) -> Iterator[Departure]:
+    scores, axis = view.tensor("input") or view.tensor("self"), view.integer("dim")
+    values = None if scores is None or not scores.elements else values_of(scores)
+    if values is not None and -values.ndim <= axis < values.ndim and (values == -math.inf).all(axis).any():
+        yield FULLY_MASKED
+
+
 def departures(view: CallView) -> Iterator[Departure]:
     name = view.call.name
     if re.fullmatch(CONVOLUTION, name):
@@ -42,6 +59,10 @@ def departures(view: CallView) -> Iterator[Departure]:
         yield from _attention(view)
     elif name == ctc.NAME:
         yield from ctc.departures(view)
+    elif name == "binary_cross_entropy" or (name == "kl_div" and not view.call.get("log_target")):
+        yield from probabilities(view, "target")
+    elif name in ("softmax", "log_softmax"):
+        yield from _softmax(view)
     elif name in ("batch_norm", "group_norm"):
         yield from ranks(view, 2, "input")
         yield from ranks(view, 1, "weight", "bias", "running_mean", "running_var")

@@ -181,7 +181,8 @@ class Guesser:
         gradient = replace(source.tensor, strides=strides, offset=0, requires_grad=False, leaf=True, like=source.name)
         alone = forward.with_inputs({"gradient": gradient})
         alone = alone.with_calls((*forward.calls, backward_call(source, "gradient")))
-        yield from replay.on_other_values(Guess("the op alone", alone, op, stateful=True), self._recording)
+        # A wrong gradient seldom needs the run's own values, and a script without them is shrunk much sooner.
+        yield from [*replay.on_other_values(Guess("the op alone", alone, op, stateful=True), self._recording)][::-1]
         last = max(self._events, key=lambda event: event.serial)
         if earlier := self._earlier(op, last.serial + 1, in_backward=True):
             program = replay.filled(_in_sequence([*earlier, alone]), Values("normal"))
@@ -192,7 +193,7 @@ class Guesser:
             yield from self._wrong_gradients(culprit)
             return
         for program in self._alone(culprit):
-            yield from reversed(list(replay.on_other_values(_guess("the op alone", program), self._recording)))
+            yield from replay.on_other_values(_guess("the op alone", program), self._recording)
         for program in self._history(culprit):
             yield Guess("with the earlier calls of its kind", replay.filled(program, Values("normal")), None, True)
 
