@@ -127,7 +127,7 @@ def test_nan_finds_the_models_own_arithmetic(loss, op, phase, tmp_path):
     done = run_source(tmp_path, MASKED_TRAINING.format(loss=loss, step="loss.backward(); optimizer.step()"), "--nan")
     assert f".{op}()" in done.code
     assert (done.report["failure"]["phase"], done.report["reduced"]["elements"]) == (phase, 1)
-    assert "model's arithmetic" in done.notes()
+    assert done.report["cause"]["kind"] == "arithmetic" and "model's own arithmetic" in done.stdout
     what = "the result" if phase == "forward" else "a gradient"
     assert done.rerun().stderr.splitlines()[-1] == f"AssertionError: {what} is not finite"
 

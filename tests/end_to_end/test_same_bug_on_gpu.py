@@ -16,6 +16,7 @@ COMPARE = ("--compare", "cpu")
         ("fused_convolution", (), "conv", ("library", "unsupported"), r", 0\)$"),
         ("float32_mask", COMPARE, "attention", ("library",), r"full\(.*-inf"),
         ("gru_penalty", (), "rnn", ("unsupported",), "conv"),
+        ("saliency", (), "rnn", ("unsupported", "usage"), "linear"),
         ("impossible_alignment", COMPARE, "ctc", ("library",), r"\.npy"),
     ],
 )

@@ -16,7 +16,7 @@ F = "torch.nn.functional"
 HEADS = dict.fromkeys(("query", "key", "value"), Tensor((1, 2, 2, 8)))
 
 
-def call_of(target, **arguments):
+def call_of(target, /, **arguments):
     inputs = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
     args = tuple(Arg(name, Ref(name) if name in inputs else value) for name, value in arguments.items())
     return Program(inputs, (Call(target, args),))

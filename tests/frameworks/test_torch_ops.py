@@ -31,7 +31,7 @@ def test_a_second_derivative_loses_the_layers_around_it(reduce_op):
         front, back = torch.nn.Conv1d(3, 12, 3), torch.nn.Linear(4, 1)
 
         def critic(x):
-            q, k, v = front(x).transpose(1, 2).reshape(2, 6, 3, 1, 4).permute(2, 0, 3, 1, 4)
+            q, k, v = front(x).transpose(1, 2).contiguous().view(2, 6, 3, 1, 4).permute(2, 0, 3, 1, 4)
             return back(F.scaled_dot_product_attention(q, k, v)).sum()
 
         real = torch.randn(2, 3, 8, requires_grad=True)
