@@ -74,6 +74,21 @@ def test_nan_inside_a_compiled_step(reduce_op):
     assert reduced.error in ("AssertionError: the result is not finite", "AssertionError: the result has a NaN")
 
 
+@pytest.mark.parametrize(
+    "control",
+    [
+        "lax.scan(lambda c, x: (c - x, jnp.log(c * w)), w, jnp.arange(4.0), reverse=True)[1]",
+        "lax.while_loop(lambda s: s[0] < w, lambda s: (s[0] + 0.25, jnp.log(s[1])), (0.0, 9.0))[1]",
+        "lax.cond(w > 1, lambda: jnp.log(-w), lambda: w)",
+    ],
+    ids=["scan", "while", "cond"],
+)
+def test_nan_inside_a_loop_or_a_branch(control, reduce_op):
+    source = f"import jax, jax.numpy as jnp\nfrom jax import lax\nprint(jax.jit(lambda w: {control})(4.0))"
+    reduced = reduce_op(source, nan=True)
+    assert (reduced.failure.op, reduced.size.ops) == ("log", 1)
+
+
 def test_an_error_that_a_dependency_of_jax_raises(reduce_op):
     source = "import jax.numpy as jnp\njnp.einsum('bqh,bkh->bqk', jnp.ones((4, 6, 8)), jnp.ones((4, 6, 2)))"
     reduced = reduce_op(source)

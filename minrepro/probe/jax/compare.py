@@ -8,7 +8,7 @@ from typing import Any, Sequence
 import jax
 
 from ..arrays import is_float, mismatch_finding
-from .equations import Culprit, bind, walk
+from .equations import Culprit, bind, walk, walk_turns
 
 _COMPARED = re.compile(r"conv_general|dot_general|reduce_window|reduce_sum|cum|fft|triangular_solve|cholesky")
 _ON_INTEGERS = re.compile(r"conv_general|dot_general")
@@ -47,6 +47,8 @@ class CpuComparison:
 
     def _visit(self, found: list[Culprit], equation: Any, operands: Any, _: Any, results: Any) -> None:
         name = equation.primitive.name
+        # Every turn of a loop has the same equations, so the first is enough.
+        next(walk_turns(equation, operands, lambda *step: self._visit(found, *step)), None)
         key = (name, str(equation.params), *(str(variable.aval) for variable in equation.invars))
         if found or not _is_compared(name, results[0]) or key in self._seen:
             return

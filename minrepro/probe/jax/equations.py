@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 from jax._src import core
@@ -41,7 +41,7 @@ def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
 
 
 def walk(closed: Any, arguments: Sequence[tuple[Any, Any]], visit: Visit) -> list[tuple[Any, Any]]:
-    """Evaluate a jaxpr on (value, mark) pairs, through nested calls but not into loops."""
+    """Evaluate a jaxpr on (value, mark) pairs, through nested calls. A loop or a branch is one equation."""
     jaxpr = open_jaxpr(closed)
     scope = dict(zip(jaxpr.constvars, ((value, None) for value in getattr(closed, "consts", ()))))
     scope.update(zip(jaxpr.invars, arguments[len(arguments) - len(jaxpr.invars) :]))
@@ -64,3 +64,37 @@ def walk(closed: Any, arguments: Sequence[tuple[Any, Any]], visit: Visit) -> lis
             outputs = [(result, mark) for result in results]
         scope.update(zip(equation.outvars, outputs))
     return [read(variable) for variable in jaxpr.outvars]
+
+
+def _scan_turns(equation: Any, pairs: list[tuple[Any, Any]], visit: Visit) -> Iterator[list[tuple[Any, Any]]]:
+    """Ranks tell what is scanned over and what is carried, because the parameters that say so differ by release."""
+    body, params = open_jaxpr(equation.params["jaxpr"]), equation.params
+    whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(equation.invars, body.invars))
+    carried = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(equation.outvars, body.outvars))
+    constants, carry, stacks = pairs[: whole - carried], pairs[whole - carried : whole], pairs[whole:]
+    for turn in range(params["length"])[:: -1 if params["reverse"] else 1]:
+        outputs = walk(params["jaxpr"], [*constants, *carry, *((stack[turn], None) for stack, _ in stacks)], visit)
+        carry = outputs[:carried]
+        yield outputs
+
+
+def _while_turns(equation: Any, pairs: list[tuple[Any, Any]], visit: Visit) -> Iterator[list[tuple[Any, Any]]]:
+    params = equation.params
+    start = params["cond_nconsts"]
+    end = start + params["body_nconsts"]
+    carry = pairs[end:]
+    # Under vmap there is a condition for each item.
+    while np.any(walk(params["cond_jaxpr"], [*pairs[:start], *carry], lambda *_: None)[0][0]):
+        carry = walk(params["body_jaxpr"], [*pairs[start:end], *carry], visit)
+        yield carry
+
+
+def walk_turns(equation: Any, operands: Sequence[Any], visit: Visit) -> Iterator[list[tuple[Any, Any]]]:
+    """Walk a loop one turn at a time, or the branch that was taken, and yield the outputs. Other ops yield nothing."""
+    name, pairs = equation.primitive.name, [(operand, None) for operand in operands]
+    if name == "scan":
+        yield from _scan_turns(equation, pairs, visit)
+    elif name == "while":
+        yield from _while_turns(equation, pairs, visit)
+    elif name == "cond":
+        yield walk(equation.params["branches"][int(operands[0])], pairs[1:], visit)

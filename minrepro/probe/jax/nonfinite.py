@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from ..arrays import level, non_finite_finding
-from .equations import Culprit, walk
+from .equations import Culprit, walk, walk_turns
 
 
 def find_non_finite(closed: Any, arguments: Sequence[Any], results: Sequence[Any]) -> Culprit | None:
@@ -22,7 +22,9 @@ def find_non_finite(closed: Any, arguments: Sequence[Any], results: Sequence[Any
         given = max(map(level, operands), default=0)
         if inherited is not None or made <= given:
             return inherited if made else None
-        return Culprit(equation, list(operands), *non_finite_finding(equation.primitive.name, made, given))
+        whole = Culprit(equation, list(operands), *non_finite_finding(equation.primitive.name, made, given))
+        inside = (mark for turn in walk_turns(equation, operands, visit) for _, mark in turn if mark is not None)
+        return next(inside, whole)
 
     outputs = walk(closed, [(value, None) for value in arguments], visit)
     return next((outputs[index][1] for index in spoilt if outputs[index][1] is not None), None)
