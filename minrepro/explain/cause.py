@@ -53,7 +53,9 @@ def _refuses(seen: Observation) -> bool:
     return seen.is_known and not seen.passed and wording_of(seen.summary).is_check
 
 
-def _rejection(tried: Sequence[Tried], program: Program, first: Program, subject: Programs) -> str | None:
+def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, subject: Programs) -> str | None:
+    # The quoted error may name a value, which is not the user's if it was guessed.
+    call = "On guessed values, the call" if first.has_guessed_values else "The call"
     for each in tried:
         if (
             each.twin.is_same_call
@@ -61,9 +63,9 @@ def _rejection(tried: Sequence[Tried], program: Program, first: Program, subject
             and not each.large.same
             and all(map(_refuses, (each.small, each.large)))
         ):
-            return f"The call is refused {each.twin.where} too: {each.large.summary[:_MAX_QUOTED].rstrip('.')}."
+            return f"{call} is refused {each.twin.where} too: {each.large.summary[:_MAX_QUOTED].rstrip('.')}."
     # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
-    outcomes = [subject.shape_only_run(case) for case in (program, first)]
+    outcomes = [subject.shape_only_run(case) for case in (program, first.program)]
     if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):
         return "The framework's own check refuses the call before any kernel runs."
     return None
@@ -91,7 +93,7 @@ def opinions_on(
         opinions,
         passes_as_is=next((twin.where for twin in working if twin.is_same_call), None),
         passes_changed=next((twin.where for twin in working if not twin.is_same_call), None),
-        rejection=_rejection([*on_cpu, *tried], program, first.program, subject),
+        rejection=_rejection([*on_cpu, *tried], program, first, subject),
         fails_on_cpu=any(each.large is not None and each.large.same for each in on_cpu),
         size_limit=None if _has_values(first) or is_settled else _size_limit(program, subject, oracle),
     )

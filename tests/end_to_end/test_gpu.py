@@ -33,7 +33,9 @@ def test_a_device_side_assert_is_traced_to_its_op(tmp_path):
             torch.nn.functional.cross_entropy(net(torch.randn(32, 16, device="cuda")), labels).backward()
         torch.cuda.synchronize()
     """
-    assert "cross_entropy" in run_source(tmp_path, source).code
+    done = run_source(tmp_path, source)
+    assert "cross_entropy" in done.code
+    assert done.report["cause"]["kind"] == "usage" and "guessed values" in done.report["cause"]["text"]
 
 
 def test_memory_pressure_becomes_a_ballast(tmp_path):

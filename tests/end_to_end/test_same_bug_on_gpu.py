@@ -18,6 +18,7 @@ COMPARE = ("--compare", "cpu")
         ("gru_penalty", (), "rnn", ("unsupported",), "conv"),
         ("saliency", (), "rnn", ("unsupported", "usage"), "linear"),
         ("impossible_alignment", COMPARE, "ctc", ("library",), r"\.npy"),
+        ("scanned_int8", COMPARE, "conv", ("library",), "scan"),
     ],
 )
 def test_the_script_is_a_valid_call_of_the_failing_op(name, options, op, causes, forbidden, tmp_path):
