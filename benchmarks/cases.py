@@ -141,10 +141,7 @@ def table(results: dict, hardware: str) -> str:
 def compared(results: dict) -> dict:
     """Seconds and lines left, by case and tool."""
     return {
-        name: {
-            "minrepro": (row["seconds"], row["lines"][1]),
-            **{tool: (other["seconds"], other["lines"]) for tool, other in row["rivals"].items()},
-        }
+        name: {tool: (other["seconds"], other["lines"]) for tool, other in row["rivals"].items()}
         for name, row in sorted(results.items())
         if "rivals" in row
     }
@@ -186,7 +183,9 @@ def write_page(results: dict) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="names of cases (default: all that fail on this machine)")
-    parser.add_argument("--rivals", type=float, metavar="SECONDS", help="run only the two reducers, for this long each")
+    parser.add_argument(
+        "--rivals", type=float, metavar="SECONDS", help="also run two general reducers, for this long each"
+    )
     parser.add_argument("--judge", nargs=2, type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.judge:
@@ -200,17 +199,16 @@ def main() -> int:
             folder.parent.name == "gpu" and not shutil.which("nvidia-smi")
         ):
             continue
-        if options.rivals and folder.name in results:
-            results[folder.name]["rivals"] = {
-                name: rival(name, folder, case, options.rivals) for name in ("Shrink Ray", "pysource-minimize")
-            }
-        elif not options.rivals and (row := measure(folder, case)):
-            earlier = results.get(folder.name, {})
-            # The rivals' times compare only on the hardware where they were taken.
-            results[folder.name] = {**earlier, **row} if earlier.get("hardware") == row["hardware"] else row
-        else:
-            print(folder.name, "was not measured on this machine", flush=True)
+        row = measure(folder, case)
+        if row is None:
+            print(folder.name, "does not fail on this machine", flush=True)
             continue
+        if options.rivals:
+            # Times compare only on one machine, so minrepro's own is kept with theirs.
+            row["rivals"] = {"minrepro": {"seconds": row["seconds"], "lines": row["lines"][1]}}
+            for name in ("Shrink Ray", "pysource-minimize"):
+                row["rivals"][name] = rival(name, folder, case, options.rivals)
+        results[folder.name] = {**results.get(folder.name, {}), **row}
         print(folder.name, results[folder.name], flush=True)
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     write_page(results)
