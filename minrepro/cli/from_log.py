@@ -44,6 +44,7 @@ def _read(file: str) -> str:
     "--framework", type=click.Choice(["torch", "jax", "tensorflow"]), help="Rebuild in this [the reporter's]."
 )
 @click.option("--install-from", metavar="URL", help="Where the reporter can get minrepro [where this copy came from].")
+@click.option("--ray", hidden=True)  # to be refused with a reason
 @reduction_options
 @click.pass_context
 def from_log(

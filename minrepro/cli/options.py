@@ -47,6 +47,9 @@ watch_options: Callable[[Any], Any] = _group(
     click.option("--hang", callback=_duration, metavar="TIME", help="The failure is that the job makes no progress."),
     click.option("--sync", is_flag=True, help="Wait for the device after each op, so errors surface where they arise."),
 )
+ray_option: Callable[[Any], Any] = click.option(
+    "--ray", metavar="ADDRESS", help="Run trials on a Ray cluster. `auto` joins a running one."
+)
 reduction_options: Callable[[Any], Any] = _group(
     click.option("--out", type=click.Path(path_type=Path), metavar="DIR", help="Output folder [new, in minrepro-out]."),
     python_option,
@@ -56,7 +59,6 @@ reduction_options: Callable[[Any], Any] = _group(
         "--devices", callback=_devices, metavar="LIST", help="GPUs for trials, such as 0,1 [the one that failed]."
     ),
     click.option("--fill-gpu", is_flag=True, help="Let trials take all of a GPU's memory, even if others use it."),
-    click.option("--ray", metavar="ADDRESS", help="Run trials on a Ray cluster. `auto` joins a running one."),
     click.option("--quiet", is_flag=True, help="Print only the result."),
     click.option("--verbose", is_flag=True, help="Print how each trial ended, and what each pass cost."),
     json_option,

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from minrepro.cli.common import python_option, reporting_bad_input
-from minrepro.cli.options import reduction_options, watch_options
+from minrepro.cli.options import ray_option, reduction_options, watch_options
 from minrepro.cli.run import WrapsCommand, wrapped_command
 
 
@@ -51,6 +51,7 @@ def trace(
 @click.argument("names", metavar="(RECORDING... | GIST_URL | DIR)", nargs=-1, required=True)
 @click.option("--allow-import", "libraries", multiple=True, metavar="NAME", help="Let the recording call this library.")
 @click.option("--source", is_flag=True, help="Run source code in it: Triton kernels, or a stopped --source run.")
+@ray_option
 @reduction_options
 @click.pass_context
 def reduce(ctx: click.Context, /, names: tuple[str, ...], libraries: tuple[str, ...], **values: Any) -> None:

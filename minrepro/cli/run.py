@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from minrepro.cli.gist import public_option, share, yes_option
-from minrepro.cli.options import reduction_options, watch_options
+from minrepro.cli.options import ray_option, reduction_options, watch_options
 
 if TYPE_CHECKING:
     from minrepro.capture.command import Command
@@ -47,6 +47,7 @@ def wrapped_command(ctx: click.Context, options: Options) -> Command:
 @watch_options
 @click.option("--rerun", is_flag=True, help="Allow further runs of the command, where they would help.")
 @click.option("--source", is_flag=True, help="Reduce the script's own source. Runs changed copies of it, sandboxed.")
+@ray_option
 @reduction_options
 @click.option("--gist", is_flag=True, help="Offer to publish the result as a gist.")
 @public_option

@@ -22,7 +22,7 @@ _FLAKY_GUESSES, _FLAKY_RUNS = 3, 10
 
 @dataclass(frozen=True)
 class Found(Generic[T]):
-    """A guess that has shown the failure in a fork."""
+    """A guess that has shown the failure."""
 
     guess: Guess[T]
     seconds: float  # of that trial
@@ -67,6 +67,8 @@ def _batches(
 def _try(guess: Guess[T], oracle: Oracle[T], is_over: threading.Event) -> tuple[Guess[T], Outcome]:
     """Run a guess. What stops it before it reaches the failure is left out, and the rest is tried again."""
     case = guess.program
+    if oracle.symptom.is_timed:  # these are many, run one by one, and harm no worker
+        return guess, oracle.run(case, Isolation.WARM)
     outcome = on_heap_that_shows(oracle, case, oracle.run(case, Isolation.FORK))
     for _ in range(_MAX_REPAIRS):
         if is_over.is_set() or oracle.shown(case, outcome):

@@ -10,7 +10,6 @@ from minrepro.model.literals import Ref, leaves
 from minrepro.model.program import Program
 from minrepro.model.report import Note
 from minrepro.model.size_parameters import SizeParameters
-from minrepro.model.strides import channels_last_order, dense_strides
 from minrepro.model.tensor import Tensor, Values
 from minrepro.model.threads import Threads
 from minrepro.reduce.program.axes import all_size_parameters
@@ -44,10 +43,7 @@ def _boundary(parameters: SizeParameters, name: str) -> _Question:
 
 
 def _layout(tensor: Tensor) -> str:
-    is_channels_last = tensor.rank > 2 and tensor.strides == dense_strides(
-        tensor.shape, channels_last_order(tensor.rank)
-    )
-    return "channels-last layout" if is_channels_last else f"strides {tensor.strides}"
+    return "channels-last layout" if tensor.is_channels_last else f"strides {tensor.strides}"
 
 
 def _about_input(program: Program, name: str) -> Iterator[_Question]:

@@ -73,7 +73,7 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, str], spared_ne
         history = f"had already succeeded {least}{culprit.successes:,} times"
         history = history if culprit.successes else "had not run before"
         notes.append(Note(f"The call that failed ({culprit.call.name}), with the same shapes, {history}.", "context"))
-    if recording.free_bytes:
+    if recording.free_bytes and recording.free_bytes[0] >> 20 != recording.free_bytes[-1] >> 20:
         first, last = (f"{free >> 20:,} MiB" for free in (recording.free_bytes[0], recording.free_bytes[-1]))
         notes.append(Note(f"Free device memory went from {first} to {last} over the last steps.", "context"))
     if spared_neighbours:

@@ -31,8 +31,8 @@ def cause_of(recording: Recording) -> Cause | None:
     return Cause("usage", f"The ranks first disagree at collective {number:,} of their group ({each}). {why}")
 
 
-def _incident(rank: Rank, recording: Recording, own_call: str | None) -> RankIncident:
-    waiting = rank.waits_in or first_disagreement(recording.ranks).get(rank.rank)
+def _incident(rank: Rank, recording: Recording, own_call: str | None, differing: Collective | None) -> RankIncident:
+    waiting = rank.waits_in or differing
     if rank.rank == recording.rank and recording.culprit is not None and own_call and not rank.stack:
         return RankIncident(rank.rank, recording.failure.location, own_call)
     return RankIncident(
@@ -45,7 +45,8 @@ def _incident(rank: Rank, recording: Recording, own_call: str | None) -> RankInc
 
 
 def incidents(recording: Recording, own_call: str | None) -> tuple[RankIncident, ...] | None:
-    return tuple(_incident(rank, recording, own_call) for rank in recording.ranks) or None
+    differing = first_disagreement(recording.ranks)
+    return tuple(_incident(rank, recording, own_call, differing.get(rank.rank)) for rank in recording.ranks) or None
 
 
 def _ends_of_stack(rank: Rank) -> str:

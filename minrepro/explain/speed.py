@@ -14,6 +14,7 @@ from minrepro.model.report import Avoidance, Cause, Note
 from minrepro.symptoms.slow import RATIO, Slow
 
 _MOST_LISTED = 4
+_LEAST_LISTED = 0.05  # of a step, for each call but the costliest
 
 
 def _in_words(seconds: float) -> str:
@@ -25,9 +26,11 @@ def findings(recording: Recording, framework: Framework) -> tuple[Note, ...]:
     if not isinstance(step, float) or not step > 0:
         return ()
     timed = sorted(timed_events(recording), key=lambda pair: -pair[1]["forward"] - pair[1]["backward"])
-    notes = []
+    notes: list[Note] = []
     for event, times in timed[:_MOST_LISTED]:
         seconds = times["forward"] + times["backward"]
+        if notes and seconds < _LEAST_LISTED * step:
+            break
         place = next((f" at {call.location}" for call in framework.calls_of(event, recording) if call.location), "")
         parts = f"{_in_words(seconds)} of {_in_words(step)}"
         parts += f", {times['backward'] / seconds:.0%} of it in the backward pass" if times["backward"] else ""

@@ -24,7 +24,7 @@ MAX_TENSOR_BYTES = 1 << 40
 _DTYPE = r"bool_?|q?u?int\d+|b?float\d+(_e\dm\d\w{0,8})?|complex\d+|half|double"
 _SYMBOL = re.compile(
     rf"Ellipsis|(torch|jnp|tf)\.({_DTYPE})|torch\.(\w+_format|channels_last(_3d)?|strided|sparse_[a-z]{{3}})"
-    r"|jax\.sharding\.AxisType\.[A-Z][a-z]+"
+    r"|torch\.distributed\.ReduceOp\.[A-Z]{3,7}|jax\.sharding\.AxisType\.[A-Z][a-z]+"
     r"|lax\.(add|mul|max|min|(Gather|Scatter)DimensionNumbers|[A-Z][A-Za-z]{1,30}\.[A-Z][A-Z0-9_]{1,40})"
 )
 _PLAIN_TEXT = r"-?\d{1,9}(\.\d+)?|[Tt]rue|[Ff]alse|([A-Z][A-Z0-9_]{0,30},?){1,4}|(:\d+:\d+){1,4}|high|highest|ieee|tf32"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from minrepro.model.literals import Ref, Value, leaves
+from minrepro.model.literals import Ref, Symbol, Value, leaves
 from minrepro.model.program import Call
 from minrepro.model.tensor import Tensor
 from minrepro.probe.layout import DDP_BACKWARD, DDP_FORWARD, DDP_INIT, EXIT
@@ -69,8 +69,9 @@ class Collective:
         for arg in self.call.args:
             tensors = self._tensors(arg.value)
             listed = f"{len(tensors)} × {tensors[0]}" if len(set(tensors)) == 1 else f"{len(tensors)} tensors"
+            plain = arg.value.name.rpartition(".")[2] if isinstance(arg.value, Symbol) else arg.value
             texts.append(
-                str(tensors[0]) if isinstance(arg.value, Ref) else listed if tensors else f"{arg.name}={arg.value}"
+                str(tensors[0]) if isinstance(arg.value, Ref) else listed if tensors else f"{arg.name}={plain}"
             )
         return f"{self.name}({', '.join(texts + [f'group={list(self.members or ())}'] * bool(self.members))})"
 

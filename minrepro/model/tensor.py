@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from minrepro.model.strides import Shape, dense_strides, restrided, span
+from minrepro.model.strides import Shape, channels_last_order, dense_strides, restrided, span
 
 Fill = Literal["zeros", "ones", "constant", "normal", "uniform", "data"]
 
@@ -113,6 +113,10 @@ class Tensor:
     @property
     def storage_elements(self) -> int:
         return self.offset + span(self.shape, self.strides or dense_strides(self.shape))
+
+    @property
+    def is_channels_last(self) -> bool:
+        return self.rank > 2 and self.strides == dense_strides(self.shape, channels_last_order(self.rank))
 
     @property
     def is_float(self) -> bool:

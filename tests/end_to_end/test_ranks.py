@@ -61,6 +61,7 @@ def test_a_hang_of_four_ranks_is_told_and_shrunk_to_two(work):
         ("evaluation_on_one_rank", HANG, "BatchNorm1d", "broadcast of the buffers at jobs.py:40"),
         ("other_models", (), "ParameterList", "first disagree at collective 1 "),
         ("short_list", (), "world_size=1", ""),
+        ("bits_of_floats", (), "ReduceOp.BOR", ""),
         ("timed_out", (), "timeout=", "rank 0: barrier() at jobs.py:54"),
     ],
 )

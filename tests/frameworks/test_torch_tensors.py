@@ -2,11 +2,15 @@
 
 import math
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from minrepro.frameworks.torch.checks import TorchChecks
 from minrepro.frameworks.torch.tensors import standalone
+from minrepro.model.literals import Ref
+from minrepro.model.program import Arg, Call, Program
 from minrepro.model.tensor import Tensor
 
 
@@ -26,6 +30,20 @@ def test_layouts_round_trip(view):
     assert (made.shape, made.storage_offset()) == (view.shape, view.storage_offset())
     assert all(a == b for a, b, size in zip(made.stride(), view.stride(), view.shape) if size > 1)
     assert made.is_leaf and made.requires_grad
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize(
+    ("layout", "name"),
+    [(torch.channels_last, "on contiguous operands"), (torch.contiguous_format, "in the channels-last layout")],
+)
+def test_a_spelling_changes_the_layout_of_a_convolution_with_one_channel_per_group(groups, layout, name):
+    x, w = torch.zeros(2, 4, 5, 5).to(memory_format=layout), torch.zeros(4, 4 // groups, 3, 3).to(memory_format=layout)
+    inputs = {key: Tensor(tuple(each.shape), strides=each.stride()) for key, each in (("x", x), ("w", w))}
+    call = Call("torch.nn.functional.conv2d", (Arg("input", Ref("x")), Arg("weight", Ref("w"))))
+    [spelling] = [each for each in TorchChecks().spellings(Program(inputs, (call,))) if each.name == name]
+    operands = [eval(spelling.operands[key].format(key), {"torch": torch, "x": x, "w": w}) for key in "xw"]
+    assert not torch.conv2d(*operands, groups=groups).is_contiguous(memory_format=layout)
 
 
 def test_shrinking_keeps_channels_last_and_misalignment():

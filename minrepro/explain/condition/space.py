@@ -33,7 +33,7 @@ def _channels_last(tensor: Tensor) -> Tensor:
 def _is_channels_last(tensor: Tensor) -> bool:
     """With one channel or one position, the two layouts are the same."""
     is_ambiguous = tensor.rank not in (4, 5) or 1 in (tensor.shape[1], math.prod(tensor.shape[2:]))
-    return not is_ambiguous and tensor.strides == _channels_last(tensor).strides
+    return not is_ambiguous and tensor.is_channels_last
 
 
 class CallSpace:

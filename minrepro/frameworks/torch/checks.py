@@ -11,23 +11,33 @@ from minrepro.frameworks.checks import Checks
 from minrepro.frameworks.spellings import Spelling, in_float32, respelled
 from minrepro.frameworks.torch import regions
 from minrepro.frameworks.torch.calls import RNN_MODULES
+from minrepro.frameworks.torch.tensors import MEMORY_FORMATS
 from minrepro.frameworks.writer import Body, Writer, indented
 from minrepro.model.literals import Ref
 from minrepro.model.program import Call, Program, Region
+from minrepro.model.strides import dense_strides
+from minrepro.model.tensor import Tensor
 
 _ALIGNMENT = 8  # channels, of the kernels that use tensor cores
-_MEMORY_FORMATS = {4: "torch.channels_last", 5: "torch.channels_last_3d"}
 _ATTENTION_BACKENDS = ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION", "MATH")
 _TIMED = "min(timeit.repeat({}, number=1))"
 
 
+def _made_contiguous(tensor: Tensor) -> str:
+    """With an axis of size 1, a tensor can count as contiguous and still make an op choose channels-last."""
+    axes = zip(tensor.shape, tensor.strides or (), dense_strides(tensor.shape))
+    counts_as_contiguous = all(size == 1 or stride == dense for size, stride, dense in axes)
+    return "{}.clone(memory_format=torch.contiguous_format)" if counts_as_contiguous else "{}.contiguous()"
+
+
 def _layouts(program: Program, call: Call) -> Iterator[Spelling]:
     operands = {name: program.inputs[name] for name in call.operands if name in program.inputs}
-    if strided := [name for name, tensor in operands.items() if tensor.strides is not None]:
-        yield Spelling("on contiguous operands", dict.fromkeys(strided, "{}.contiguous()"))
-    images = {name: _MEMORY_FORMATS[t.rank] for name, t in operands.items() if t.rank in _MEMORY_FORMATS}
-    if images and (family_of(call) in ("conv", "batch_norm", "group_norm", "pool") or call.name == "interpolate"):
-        templates = {name: f"{{}}.contiguous(memory_format={layout})" for name, layout in images.items()}
+    if strided := {name: _made_contiguous(t) for name, t in operands.items() if t.strides is not None}:
+        yield Spelling("on contiguous operands", strided)
+    images = {name: MEMORY_FORMATS[t.rank] for name, t in operands.items() if t.rank in MEMORY_FORMATS}
+    is_new = not all(operands[name].is_channels_last for name in images)
+    if is_new and (family_of(call) in ("conv", "batch_norm", "group_norm", "pool") or call.name == "interpolate"):
+        templates = {name: f"{{}}.to(memory_format={layout})" for name, layout in images.items()}
         yield Spelling("in the channels-last layout", templates)
 
 

@@ -175,7 +175,7 @@ def size_parameters(view: CallView) -> Iterator[SizeParameters]:
 
 def with_defaults(program: Program) -> Program:
     call = program.calls[0]
-    if not re.fullmatch(r"conv[123]d", call.name):
+    if not re.fullmatch(r"conv(_transpose)?[123]d", call.name):
         return program
     missing = (name for name in ("stride", "padding", "dilation", "groups") if call.get(name) is None)
     added = (Arg(name, _DEFAULTS[name], keyword=True, optional=True) for name in missing)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from minrepro.frameworks.writer import number_text, quoted, tuple_text
-from minrepro.model.strides import Shape, axis_order, channels_last_order, dense_strides, restrided
+from minrepro.model.strides import Shape, axis_order, dense_strides, restrided
 from minrepro.model.tensor import Tensor
 
-_MEMORY_FORMATS = {4: "torch.channels_last", 5: "torch.channels_last_3d"}
+MEMORY_FORMATS = {4: "torch.channels_last", 5: "torch.channels_last_3d"}
 _FORMS = {
     "sparse_coo": "to_sparse",
     "sparse_csr": "to_sparse_csr",
@@ -20,12 +20,7 @@ def _listed(sizes: Shape) -> str:
 
 
 def _memory_format(tensor: Tensor) -> str | None:
-    is_channels_last = (
-        tensor.strides == dense_strides(tensor.shape, channels_last_order(tensor.rank))
-        if (tensor.rank in _MEMORY_FORMATS)
-        else False
-    )
-    return _MEMORY_FORMATS[tensor.rank] if is_channels_last else None
+    return MEMORY_FORMATS.get(tensor.rank) if tensor.is_channels_last else None
 
 
 def _view(tensor: Tensor) -> tuple[Shape, str]:

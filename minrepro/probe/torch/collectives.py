@@ -31,6 +31,7 @@ from .tensors import Decoder, key_of
 _RING_BYTES = 256 << 10
 _MOST_WEIGHTS = 64
 _OPTIONS = ("src", "dst", "group_src", "group_dst", "output_split_sizes", "input_split_sizes")
+_REDUCTIONS = ("AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR")  # SUM is the default
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -68,6 +69,8 @@ class Collectives:
                 for key, value in arguments.items()
                 if _holds_tensors(value) or (key in _OPTIONS and value is not None)
             ]
+        if (op := getattr(arguments.get("op"), "name", None)) in _REDUCTIONS:
+            args.append({"name": "op", "value": {"symbol": f"torch.distributed.ReduceOp.{op}"}, "keyword": True})
         record = CollectiveRecord(
             rank=dist.get_rank(),
             world_size=dist.get_world_size(),
