@@ -97,6 +97,10 @@ class Process:
         name = heading and next((name for text, name in _SIGNAL_NAMES.items() if text in heading.group(1)), None)
         return (name, (self.folder / layout.FAULT).stat().st_mtime) if name else None
 
+    @property
+    def has_graphs(self) -> bool:
+        return any(self.folder.glob("graph-*"))
+
     def graph(self, key: str) -> Any:
         """Return a recorded graph, or None if newer ones have pushed it out."""
         path = self._journal_folder / f"graph-{key}"

@@ -40,22 +40,28 @@ def _spare_workers(framework: Framework, symptom: Symptom) -> int:
     return _SPARE_TO_USE_UP if symptom.kills_worker else 0
 
 
-def after_failure(framework: Framework, symptom: Symptom, env: Mapping[str, str], on_gpu: bool, has_room: bool) -> Hint:
-    """Expect the guesses, the runs of the gate, and one more for the logs of a cuDNN error."""
-    fresh_runs: list[Mapping[str, str]] = []
+def _fresh_runs(symptom: Symptom, env: Mapping[str, str], on_gpu: bool) -> tuple[Mapping[str, str], ...]:
+    """Expect the runs of the gate, and one more for the logs of a cuDNN error."""
     # Those of an overrun must start just as the recipient's will. An import beside a timed trial would slow it.
-    if symptom.on_any_heap() is None and not (symptom.is_timed or symptom.never_ends):
-        fresh_runs += [{}] * sum(RELIABLE.batches)
-        if on_gpu and is_from_cudnn(symptom.failure.message):
-            fresh_runs.append(LOG_VARIABLES)
-    return Hint(framework.name, env, _spare_workers(framework, symptom) if has_room else 0, tuple(fresh_runs))
+    if symptom.on_any_heap() is not None or symptom.is_timed or symptom.never_ends:
+        return ()
+    logs = [{**LOG_VARIABLES, **env}] if on_gpu and is_from_cudnn(symptom.failure.message) else []
+    return (*[env] * sum(RELIABLE.batches), *logs)
+
+
+def after_failure(framework: Framework, symptom: Symptom, env: Mapping[str, str], on_gpu: bool, has_room: bool) -> Hint:
+    """Expect the guesses. An import reads the variables, so fresh runs wait until it is known whether those stay."""
+    spare = _spare_workers(framework, symptom) if has_room else 0
+    return Hint(framework.name, env, spare, () if env else _fresh_runs(symptom, env, on_gpu), drops_env=bool(env))
 
 
 def after_finding(framework: Framework, symptom: Symptom, program: Program) -> Hint:
     """Expect trials like this Program. Where they keep the driver busy, the gate's processes open the device now."""
     spare = _spare_workers(framework, symptom) if program.on_gpu and program.free_bytes is None else 0
-    opens_early = spare and not symptom.depends_on_heap
-    return Hint(framework.name, program.env, spare, open_device=framework.open_device if opens_early else None)
+    open_device = framework.open_device if spare and not symptom.depends_on_heap else None
+    # Of several variables, the result seldom keeps all.
+    fresh_runs = _fresh_runs(symptom, program.env, program.on_gpu) if len(program.env) < 2 else ()
+    return Hint(framework.name, program.env, spare, fresh_runs, open_device)
 
 
 def _has_room_while_exiting(process: Process, workers: int, session: Session) -> bool:
@@ -81,6 +87,7 @@ class JobForecast:
         self._journal = journal
         self._followed: tuple[Path, Runner] | None = None
         self._after_failure: Hint | None = None
+        self._has_compiled = False
 
     def poll(self) -> None:
         options = self._session.options
@@ -90,7 +97,13 @@ class JobForecast:
             self._follow()
             return
         folder, runner = self._followed
-        self._after_failure = self._after_failure or self._if_failed(Process(folder))
+        process = Process(folder)
+        if not self._has_compiled and process.has_graphs:
+            self._has_compiled, description = True, process.description
+            # To load it for a GPU might open the device, after which no fork could.
+            compiles = "gpu" not in description["environment"]
+            runner.expect(Hint(description["frameworks"][0], description["env"], compiles=compiles))
+        self._after_failure = self._after_failure or self._if_failed(process)
         if self._after_failure is not None:  # again and again, since spare workers open a few at a time
             runner.expect(self._after_failure)
 

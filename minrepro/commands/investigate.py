@@ -11,7 +11,7 @@ from minrepro.commands.conclusion import Conclusion, conclusion_of, minimize_in_
 from minrepro.commands.result import Result
 from minrepro.commands.session import Session
 from minrepro.engine.deliver import Wrapping
-from minrepro.engine.find import Found, NotFound, find_failing
+from minrepro.engine.find import Found, NotFound, find_failing, without_needless_variables
 from minrepro.engine.minimize import Minimized
 from minrepro.engine.oracle import Oracle
 from minrepro.engine.programs import Programs
@@ -106,6 +106,7 @@ class Investigation:
                 report = replace(report, incident=incident_of(recording, report.failure, self._framework))
             return session.finish(replace(report, trials=self._trials.count), first.script, recording)
 
+        first = without_needless_variables(first, self._oracle)
         self._trials.expect(forecast.after_finding(self._framework, self._symptom, first.guess.program))
         store = functools.partial(session.folder.save_for_resuming, RESUME_BEST)
         minimized = minimize_in_folder(first, self._oracle, self._wrapping, session, store)

@@ -11,7 +11,9 @@ from typing import Generic, TypeVar
 
 from minrepro.engine.oracle import Oracle
 from minrepro.engine.overrun import on_heap_that_shows
+from minrepro.model.errors import Stopped
 from minrepro.model.guess import Guess
+from minrepro.model.program import Program
 from minrepro.trials.outcome import Isolation, Outcome
 
 T = TypeVar("T")
@@ -84,6 +86,15 @@ def _found(guess: Guess[T], oracle: Oracle[T], is_flaky: bool = False) -> Found[
     seconds = oracle.calibrate(guess.program) or 0.0
     shorter = (case for case in oracle.subject.shortcuts(guess) if oracle.shows(case, Isolation.FORK))
     return Found(replace(guess, program=next(shorter, guess.program)), seconds, is_flaky)
+
+
+def without_needless_variables(found: Found[Program], oracle: Oracle[Program]) -> Found[Program]:
+    """Settle this first, so that the processes of the gate can import beside the reduction."""
+    bare = replace(found.guess.program, env={})
+    with contextlib.suppress(Stopped):  # what has been found is still to be delivered
+        if found.guess.program.env and not found.is_flaky and oracle.shows(bare, Isolation.FORK):
+            return replace(found, guess=replace(found.guess, program=bare))
+    return found
 
 
 def find_failing(

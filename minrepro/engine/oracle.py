@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 
 from minrepro.engine.evidence import Evidence
 from minrepro.engine.trials import Trials
+from minrepro.model.budget import Budget
 from minrepro.model.failure import Failure
 from minrepro.model.messages import is_out_of_memory
 from minrepro.reduce.subject import Subject
@@ -105,12 +106,13 @@ class Oracle(Generic[T]):
         outcomes = self.trials.repeat(self.subject.render(case), isolation, runs)
         return sum(self.shown(case, outcome) is not None for outcome in outcomes) / runs
 
-    def fails(self, case: T) -> bool:
+    def fails(self, case: T, budget: Budget | None = None) -> bool:
         if not self.subject.admits(case):
             return False
         for _ in range(self.evidence.runs):
-            outcome = self.trials.run(script := self.subject.screening(case), self.evidence.isolation)
-            again = (self.trials.run(script, self.evidence.isolation) for _ in range(self.symptom.clear_runs - 1))
+            script, isolation = self.subject.screening(case), self.evidence.isolation
+            outcome = self.trials.run(script, isolation, budget=budget)
+            again = (self.trials.run(script, isolation, budget=budget) for _ in range(self.symptom.clear_runs - 1))
             outcomes = itertools.chain([outcome], again)
             if all(self.shown(case, each) and self.symptom.is_clear_in(each, script) for each in outcomes):
                 return True
@@ -136,13 +138,19 @@ class Oracle(Generic[T]):
         """
         if self.original is None or case is self.original:
             return True
-        for twin in self.subject.twins(self.original):
+        twins = self.subject.twins(self.original)
+        for twin in twins:
             seen = self.observation(twin.apply(case))
             if seen.passed:
                 return True
             if seen.is_known and self.observation(twin.apply(self.original)).passed:
-                return False
+                return self._passes_as_a_small_case(case, {twin.where for twin in twins})
         return True
+
+    def _passes_as_a_small_case(self, case: T, known: set[str]) -> bool:
+        """The original may be too large for the most telling twins, such as the CPU."""
+        better = itertools.takewhile(lambda twin: twin.where not in known, self.subject.twins(case))
+        return any(self.observation(twin.apply(case)).passed for twin in better)
 
     def observation(self, case: T) -> Observation:
         outcome = self.trials.recall(self.subject.render(case), self.evidence.isolation)

@@ -15,6 +15,7 @@ from minrepro.engine.deliver import STEADY, Claim, Delivered
 from minrepro.engine.evidence import Evidence
 from minrepro.engine.oracle import Observation, Oracle
 from minrepro.engine.programs import Programs
+from minrepro.model.budget import Budget
 from minrepro.model.program import Program
 from minrepro.model.script import SHUFFLE_HEAP
 from minrepro.model.tensor import Tensor, Values
@@ -57,7 +58,7 @@ class OverrunOracle(Oracle[Program]):
     def _always_crashes(self, program: Program, runs: int) -> bool:
         return all(map(self.symptom.shown_by, self.on_other_heaps(program, runs)))
 
-    def fails(self, case: Program) -> bool:
+    def fails(self, case: Program, budget: Budget | None = None) -> bool:
         # There is no exact boundary to find, so new sizes are powers of two.
         is_round = all(size.bit_count() == 1 for size in _sizes_in(case) - self._original_sizes)
         if not is_round or not self.subject.admits(case) or any(map(_is_zero, case.inputs.values())):

@@ -89,8 +89,8 @@ class Programs(ProgramSubject):
         if self._symptom.is_timed:
             return replace(script, is_timed=True)
         # To find where memory runs out is to take all of it.
-        is_unbounded = self._symptom.depends_on_free_memory and case.on_gpu and case.free_bytes is None
-        return replace(script, exclusive=True, fills_gpu=True) if is_unbounded else script
+        is_unbounded = self._symptom.depends_on_free_memory and case.free_bytes is None
+        return replace(script, exclusive=True, fills_gpu=case.on_gpu) if is_unbounded else script
 
     def screening(self, case: Program) -> Script:
         script = self.render(case)
@@ -117,6 +117,8 @@ class Programs(ProgramSubject):
         return frozenset(arg for call in program.calls for arg in call.args if self._symptom.is_promised_by(arg))
 
     def isolation(self, case: Program, least: Isolation) -> Isolation:
+        if self._symptom.compares_devices and not self.framework.compiles_each_trial:
+            least = max(least, Isolation.THREAD)  # a cached plan may hide a wrong value
         # A fork pays for a new context on the GPU, and the driver makes those one at a time. A thread may do there.
         has_threads = self.framework.caches_plans_per_thread and case.on_gpu
         needs_fork = (

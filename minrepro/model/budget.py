@@ -32,6 +32,9 @@ class Budget:
     def interrupt(self) -> None:
         self._interrupted = True
 
+    def commit(self) -> None:
+        """Say that the work has reached a point where it costs less to finish than to drop."""
+
     @property
     def is_interrupted(self) -> bool:
         return self._interrupted or (self._parent is not None and self._parent.is_interrupted)
@@ -55,3 +58,22 @@ class Budget:
         while (left := until - time.monotonic()) > 0:
             self.check()
             time.sleep(min(left, _LOOK_S))
+
+
+class Revocable(Budget):
+    """The budget of a trial that may turn out to be needless. Otherwise it ends when its parent does."""
+
+    def __init__(self, parent: Budget) -> None:
+        super().__init__(parent=parent)
+        self._whole = parent
+        self._is_revoked = self._is_committed = False
+
+    def revoke(self) -> None:
+        self._is_revoked = True
+
+    def commit(self) -> None:
+        self._is_committed = True
+
+    @property
+    def stopped(self) -> StopReason | None:
+        return "interrupted" if self._is_revoked and not self._is_committed else self._whole.stopped

@@ -179,6 +179,12 @@ def _fork_worker(channel: socket.socket, kind: bytes, inherited: list[socket.soc
         os._exit(status)
 
 
+def _load_compiler(trial: Any) -> None:
+    with contextlib.suppress(Exception):  # a script that compiles will say what is wrong
+        trial.load_compiler()
+    gc.freeze()
+
+
 def _reap(workers: dict[int, socket.socket]) -> None:
     for pid in list(workers):
         ended, status = os.waitpid(pid, os.WNOHANG)
@@ -213,4 +219,8 @@ def main(arguments: list[str]) -> None:
             request = _receive_request(control)
             if request is None:
                 os._exit(0)
+            if request[1] == layout.LOAD_COMPILER:
+                request[0].close()
+                _load_compiler(trial)
+                continue
             workers[_fork_worker(*request, [control, wakeup, notifier, *workers.values()], trial)] = request[0]

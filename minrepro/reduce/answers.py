@@ -1,7 +1,8 @@
 """Trials in flight, and what the finished ones said.
 
 The reducer waits for one answer at a time. While it waits, idle jobs try the candidates that it is likely to ask
-about next. That changes only how soon an answer is known, never which answers are used.
+about next. That changes only how soon an answer is known, never which answers are used. Once a candidate is accepted,
+those trials are revoked, so that they do not hold up the next ones.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, wait
 from typing import Generic, Protocol, TypeVar
 
-from minrepro.model.budget import Budget
+from minrepro.model.budget import Budget, Revocable
+from minrepro.model.errors import Stopped
 from minrepro.model.threads import Threads
 
 T = TypeVar("T")
@@ -36,7 +38,7 @@ class Judge(Protocol[T_contra]):
     def trial_count(self) -> int:
         """Say how many trials have been started so far."""
 
-    def fails(self, case: T_contra) -> bool:
+    def fails(self, case: T_contra, budget: Budget) -> bool:
         """Say whether the case shows the failure. This is called from several threads."""
 
     def confirms(self, case: T_contra) -> bool:
@@ -53,22 +55,28 @@ class Answers(Generic[T]):
         self._budget = budget
         self._fails: dict[Hashable, Future[bool]] = {}
         self._confirmed: dict[Hashable, bool] = {}
-        self._running: list[Future[bool]] = []
+        self._running: dict[Future[bool], Revocable] = {}
 
     def _start(self, case: T, fingerprint: Hashable) -> Future[bool]:
         if fingerprint not in self._fails:
-            self._fails[fingerprint] = self._threads.start(self._judge.fails, case)
-            self._running.append(self._fails[fingerprint])
+            budget = Revocable(self._budget)
+            self._fails[fingerprint] = self._threads.start(self._judge.fails, case, budget)
+            self._running[self._fails[fingerprint]] = budget
         return self._fails[fingerprint]
 
     def _has_room(self) -> bool:
-        self._running = [answer for answer in self._running if not answer.done()]
+        self._running = {answer: budget for answer, budget in self._running.items() if not answer.done()}
         return len(self._running) < self._judge.width
+
+    def revoke_running(self) -> None:
+        for budget in self._running.values():
+            budget.revoke()
 
     def fails(self, case: T, likely_next: Iterable[T]) -> bool:
         self._budget.check()
         fingerprint, upcoming = self._fingerprint(case), iter(likely_next)
-        pause = max(self._judge.patience, _FIRST_PAUSE_S if fingerprint in self._fails else 0)
+        was_started = fingerprint in self._fails
+        pause = max(self._judge.patience, _FIRST_PAUSE_S if was_started else 0)
         answer = self._start(case, fingerprint)
         while not wait([answer], pause).done:
             self._budget.check()
@@ -76,6 +84,11 @@ class Answers(Generic[T]):
                 self._start(candidate, self._fingerprint(candidate))
             longest = _LONGEST_WIDE_PAUSE_S if self._judge.width > 2 else _LONGEST_PAUSE_S
             pause = min(max(2 * pause, _FIRST_PAUSE_S), longest)
+        if isinstance(answer.exception(), Stopped):
+            self._budget.check()
+            if was_started:  # and revoked since
+                del self._fails[fingerprint]
+                return self.fails(case, upcoming)
         return answer.result()
 
     def confirms(self, case: T) -> bool:

@@ -68,6 +68,7 @@ class Problem(Generic[T, S]):
         """Accept the first candidate that is smaller and fails, and return its position. `then` may come next."""
         for position, candidate in self._failing(candidates, then):
             if self._answers.confirms(candidate):
+                self._answers.revoke_running()
                 self.history.append(candidate)
                 self._size = self.subject.size(candidate)
                 self._on_improve(candidate)
@@ -95,6 +96,7 @@ class Problem(Generic[T, S]):
         idle = 0
         for run_pass in itertools.cycle(self.subject.passes):
             if idle == len(self.subject.passes):
+                self._answers.revoke_running()
                 return
             accepted, trials, started = len(self.history), self._judge.trial_count, time.monotonic()
             try:

@@ -10,7 +10,6 @@ from minrepro.model.report import Cause, Note
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.base import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
-from minrepro.trials.outcome import Isolation
 
 
 class Mismatch(OwnCheck):
@@ -18,7 +17,6 @@ class Mismatch(OwnCheck):
 
     kind = "mismatch"
     option = "compare"
-    isolation = Isolation.THREAD  # a cached plan may hide a wrong value
     compares_devices = True
     fault = "differs from the CPU's"
     own_message = r"the GPU gives |\("  # released scripts print the pair of values

@@ -121,18 +121,23 @@ class ForkParent:
                 start_new_session=True,
             )
 
-    def fork(self, opens_device: bool = False) -> Worker:
-        """Return a worker at once. Its process appears when the parent has finished its imports."""
+    def _ask(self, kind: bytes) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                socket.send_fds(
-                    self._control, [layout.FORK_SPARE if opens_device else layout.FORK_PLAIN], [theirs.fileno()]
-                )
+                socket.send_fds(self._control, [kind], [theirs.fileno()])
             except OSError as error:
                 ours.close()
                 raise ParentGone from error
-        return Worker(ours)
+        return ours
+
+    def fork(self, opens_device: bool = False) -> Worker:
+        """Return a worker at once. Its process appears when the parent has finished its imports."""
+        return Worker(self._ask(layout.FORK_SPARE if opens_device else layout.FORK_PLAIN))
+
+    def load_compiler(self) -> None:
+        with contextlib.suppress(ParentGone):  # the first trial will show why
+            self._ask(layout.LOAD_COMPILER).close()
 
     def close(self) -> None:
         kill_group(self._process.pid)

@@ -161,8 +161,11 @@ class LocalRunner:
             gpu_fraction=self._room.fraction if script.on_gpu else None,
             confinement=self._place.confinement(log.parent),
         )
-        worker = self._pool.take(key, isolation < Isolation.FORK and not script.hangs_after, budget)
+        may_be_used = isolation < Isolation.FORK and not script.hangs_after
+        worker = self._pool.take(key, may_be_used, budget)
         try:
+            if may_be_used:  # to stop the trial would lose the worker, and all that it has loaded
+                budget.commit()
             outcome = worker.run(request, timeout, self._memory, budget, script.hangs_after)
         finally:
             self._pool.give_back(key, worker, keep=self.jobs, must_go=script.exclusive)

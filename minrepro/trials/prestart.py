@@ -52,6 +52,8 @@ class Hint:
     spare_workers: int = 0  # to keep with an open device, where trials use up workers or many run at once
     fresh_runs: tuple[Mapping[str, str], ...] = ()  # for each run in a fresh process, what its script sets
     open_device: str | None = None  # a statement with which those processes open the device while they wait
+    compiles: bool = False  # for the CPU
+    drops_env: bool = False  # a script without the variables will be tried too
 
 
 class HeadStart:
@@ -98,7 +100,11 @@ class Prestart:
 
     def follow(self, hint: Hint, jobs: int) -> None:
         key = ParentKey(hint.framework, tuple(sorted(hint.env.items())))
-        self._pool.parent(key)
+        parent = self._pool.parent(key)
+        if hint.compiles:
+            parent.load_compiler()
+        if hint.drops_env:
+            self._pool.parent(ParentKey(hint.framework, ()))
         if jobs == 1:  # the device may allow one context only
             return
         if hint.spare_workers:

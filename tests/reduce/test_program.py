@@ -28,9 +28,12 @@ THREADS = Threads()
 
 @dataclass
 class FunctionJudge:
-    fails: object
+    shows: object
     width: int = 1
     patience = trial_count = 0
+
+    def fails(self, program, budget):
+        return self.shows(program)
 
     def confirms(self, program):
         return True

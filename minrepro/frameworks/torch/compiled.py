@@ -71,7 +71,7 @@ def _read_after_next_call(program: Program) -> Iterator[ProgramGuess]:
         for result in _last_results(program)[:1]:
             read = Call("torch.Tensor.clone", (Arg("input", Ref(result.name)),))
             twice = with_compile_options(program, **{TWICE: True})
-            yield Guess("the compiled graph, called twice", twice.with_calls((*twice.calls, read)), stateful=True)
+            yield Guess("the compiled graph, called twice", twice.with_calls((*twice.calls, read)))
 
 
 def _differentiated_twice(program: Program, source: CallResult) -> Iterator[ProgramGuess]:

@@ -43,6 +43,13 @@ def no_kernels() -> None:
     _undo.enter_context(mock.patch.object(cache, "load_by_key_path", side_effect=EndedEarly))
 
 
+def load_compiler() -> None:
+    """Do in the parent what each worker would spend seconds on at its first compilation for the CPU."""
+    importlib.import_module("torch._inductor.compile_fx")
+    importlib.import_module("torch._inductor.codecache").torch_key()
+    importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list()
+
+
 def limit_memory(fraction: float) -> None:
     with contextlib.suppress(RuntimeError):  # the script itself will say that the device does not open
         torch.cuda.set_per_process_memory_fraction(fraction)

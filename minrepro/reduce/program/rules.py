@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from minrepro.model.program import Call, Program
 from minrepro.model.size_parameters import SizeParameters
@@ -45,6 +45,7 @@ class ProgramSubject(Subject[Program]):
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.boundaries: frozenset[tuple[str, int]] = frozenset()  # parameters, at sizes below which nothing failed
+        self.searched: set[Hashable] = set()  # stages of a search that have found nothing, with where they began
 
 
 ProgramProblem = Problem[Program, ProgramSubject]

@@ -1,15 +1,15 @@
 """Lowers a set of SizeParameters as far as the failure allows.
 
 Failure is often monotonic in a size, but not always: kernels are chosen by alignment, and tiny cases take other
-paths. So the search tries the floor, then powers of two, and only then bisects, in steps that keep an alignment if
-single steps do not work.
+paths. So the search tries the floor, then powers of two and their neighbours, and only then bisects, in steps that keep
+an alignment if single steps do not work.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.reduce.program.order import count_elements
@@ -22,6 +22,8 @@ _MAX_FACTORED = 24
 _LEAST_TRADED = 256  # below this a trade saves too little for its trials
 _TRADES_TRIED = 3
 _ALWAYS_SEARCHED = 16
+_SCANNED = 16  # up to here each round size is tried, since small cases take paths of their own
+_COARSE = 4096  # from here, a step that is finer than the coarsest saves under 2%
 _BISECTED_AHEAD = 15  # four levels
 
 
@@ -48,18 +50,32 @@ class Search:
             self.sizes = options[found]
         return found is not None
 
+    def _once(self, stage: str, attempt: Callable[[], bool]) -> bool:
+        """A stage that has found nothing is not repeated for these sizes after a change of values or flags alone."""
+        program, searched = self._problem.best, self._problem.subject.searched
+        calls = tuple((call.target, len(call.regions)) for call in program.calls)
+        key = (stage, calls, frozenset(t.dtype for t in program.inputs.values()), frozenset(self.sizes.items()))
+        found = key not in searched and attempt()
+        if not found:
+            searched.add(key)
+        return found
+
+    def _is_at_boundary(self, name: str) -> bool:
+        return self.sizes[name] > _ALWAYS_SEARCHED and (name, self.sizes[name]) in self._problem.subject.boundaries
+
     def cap(self) -> None:
         """Lower all parameters at once: most failures do not depend on size at all."""
-        floor = self._parameters.floor
-        self._first({n: max(min(size, cap), floor(n)) for n, size in self.sizes.items()} for cap in _CAPS)
+        floor, free = self._parameters.floor, [name for name in self.sizes if not self._is_at_boundary(name)]
+        caps = ({name: max(min(self.sizes[name], cap), floor(name)) for name in free} for cap in _CAPS)
+        self._once("cap", lambda: self._first(caps))
 
     def halve(self) -> None:
         floor = self._parameters.floor
         self._first([{name: floor(name) for name in self.sizes if name.startswith("batch")}])
-        self._first([{name: max(1 << self.sizes[name].bit_length() - 1, floor(name)) for name in self._loose()}])
+        self._first([{name: max(_power_below(self.sizes[name] + 1), floor(name)) for name in self._loose()}])
         stuck: set[str] = set()
         while name := next((name for name in self._loose() if name not in stuck), None):
-            if not self._first([{name: max((1 << (self.sizes[name] - 1).bit_length()) // 2, floor(name))}]):
+            if not self._first([{name: max(_power_below(self.sizes[name]), floor(name))}]):
                 stuck.add(name)
         # For the same work, equal sizes need the fewest elements.
         while (names := self._loose()) and self.sizes[names[0]] >= 4 * self.sizes[names[-1]]:
@@ -86,8 +102,7 @@ class Search:
     def lower(self, name: str) -> None:
         floor, size = self._parameters.floor(name), self.sizes[name]
         # A boundary seldom moves when something else has changed, and two trials show whether it did.
-        is_known = size > _ALWAYS_SEARCHED and (name, size) in self._problem.subject.boundaries
-        if not is_known or self._first({name: value} for value in (size // 2, size - 1)):
+        if not self._is_at_boundary(name) or self._first({name: value} for value in (size // 2, size - 1)):
             self._search(name, floor, self.sizes[name])
             self._problem.subject.boundaries |= {(name, self.sizes[name])}
 
@@ -95,12 +110,28 @@ class Search:
         round_sizes = sorted(
             {floor, *(value for value in (3, *(1 << n for n in range(size.bit_length()))) if value > floor)}
         )
-        self._first({name: value} for value in round_sizes if value < size)
+        small = [value for value in round_sizes if value < size and value <= max(_SCANNED, floor)]
+        large = [value for value in round_sizes[len(small) :] if value < size]
+        if not self._first(({name: value} for value in small), ({name: value} for value in reversed(large))):
+            self._lowest_of(name, large)
         size = self.sizes[name]
         passing = max((value for value in round_sizes if value < size), default=size)
         steps = [step for step in _STEPS if size % step == 0 and size - step > passing]
-        if self._first({name: size - step} for step in steps):
+        if size >= _COARSE:
+            steps = steps[:1] + steps[1:][-1:]
+        # A limit of 2^n is first passed by 2^n + 1.
+        above = [{name: passing + 1}] if _SCANNED < passing < size - 2 else []
+        lower = [{name: size - step} for step in steps]
+        if not self._first(above, lower) and self._first(lower):
             self._bisect(name, passing, size - self.sizes[name])
+
+    def _lowest_of(self, name: str, sizes: list[int]) -> None:
+        """The two largest come first: a size that matters is seldom far above its threshold."""
+        asked = 0
+        while sizes:
+            middle = len(sizes) - 1 if asked < 2 else len(sizes) // 2
+            fails = self._first([{name: sizes[middle]}], ({name: size} for size in reversed(sizes)))
+            sizes, asked = sizes[:middle] if fails else sizes[middle + 1 :], asked + 1
 
     def _bisect(self, name: str, passing: int, step: int) -> None:
         low = passing // step
@@ -169,8 +200,12 @@ class Search:
                 self.lower(name)
                 peers = [other for other in self._loose() if self.sizes[other] == before > self.sizes[name]]
                 self._first(dict.fromkeys(peers[:count], self.sizes[name]) for count in _merged_counts(len(peers)))
-            if not self.pairs() and not self.trade():
+            if not self._once("pairs", lambda: self.pairs() or self.trade()):
                 return
+
+
+def _power_below(size: int) -> int:
+    return (1 << (size - 1).bit_length()) // 2
 
 
 def _merged_counts(count: int) -> list[int]:

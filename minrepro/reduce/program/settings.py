@@ -32,7 +32,7 @@ def _fewer_variables(program: Program) -> Iterator[Program]:
 
 
 def drop_variables(problem: ProgramProblem) -> None:
-    """Drop variables and flags. This comes last, since each new environment costs an import of the framework."""
+    """Drop variables and flags one by one. This comes last, since each new environment costs an import."""
     problem.each(_fewer_variables)
 
 

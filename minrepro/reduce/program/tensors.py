@@ -103,6 +103,7 @@ def on_cpu(program: Program) -> Program:
 def move_to_cpu(problem: ProgramProblem) -> None:
     """Move small tensors to the CPU, which is slow on large ones. A script that needs no GPU can be run by anyone."""
     program = problem.best
-    is_movable = problem.subject.rules.places_tensors and program.check is None
+    # A compiler has another back end for each device, and takes long to start one.
+    is_movable = problem.subject.rules.places_tensors and program.check is None and not problem.subject.has_slow_trials
     if is_movable and sum(tensor.elements for tensor in program.inputs.values()) < 1 << 16:
         problem.consider(on_cpu(program))
