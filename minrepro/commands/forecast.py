@@ -61,7 +61,8 @@ def after_finding(framework: Framework, symptom: Symptom, program: Program) -> H
     open_device = framework.open_device if spare and not symptom.depends_on_heap else None
     # Of several variables, the result seldom keeps all.
     fresh_runs = _fresh_runs(symptom, program.env, program.on_gpu) if len(program.env) < 2 else ()
-    return Hint(framework.name, program.env, spare, fresh_runs, open_device)
+    has_kernels = any(map(framework.holds_users_code, program.calls))
+    return Hint(framework.name, program.env, spare, fresh_runs, open_device, "gpu" if has_kernels else None)
 
 
 def _has_room_while_exiting(process: Process, workers: int, session: Session) -> bool:
@@ -100,9 +101,8 @@ class JobForecast:
         process = Process(folder)
         if not self._has_compiled and process.has_graphs:
             self._has_compiled, description = True, process.description
-            # To load it for a GPU might open the device, after which no fork could.
-            compiles = "gpu" not in description["environment"]
-            runner.expect(Hint(description["frameworks"][0], description["env"], compiles=compiles))
+            hint = Hint(description["frameworks"][0], description["env"])
+            runner.expect(replace(hint, compiles_for="gpu" if "gpu" in description["environment"] else "cpu"))
         self._after_failure = self._after_failure or self._if_failed(process)
         if self._after_failure is not None:  # again and again, since spare workers open a few at a time
             runner.expect(self._after_failure)

@@ -165,7 +165,9 @@ class Programs(ProgramSubject):
         # Any other way of computing it needs another amount of memory or of time. A comparison holds its own twin.
         if self._symptom.depends_on_free_memory or self._symptom.is_timed or self._symptom.is_between_calls:
             return []
-        return [*filter(None, [self.cpu_twin(case)]), *self.workarounds(case)]
+        twins = [*filter(None, [self.cpu_twin(case)]), *self.workarounds(case)]
+        # A twin that is not compiled answers many times sooner.
+        return sorted(twins, key=lambda twin: self.framework.builds_kernels(twin.apply(case)))
 
     def judged(self, case: Program, outcome: Outcome) -> Outcome | None:
         if case.free_bytes is not None and _IN_BALLAST.search(outcome.output):

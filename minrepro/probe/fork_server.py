@@ -179,9 +179,9 @@ def _fork_worker(channel: socket.socket, kind: bytes, inherited: list[socket.soc
         os._exit(status)
 
 
-def _load_compiler(trial: Any) -> None:
-    with contextlib.suppress(Exception):  # a script that compiles will say what is wrong
-        trial.load_compiler()
+def _load_compiler(trial: Any, for_gpu: bool) -> None:
+    with contextlib.suppress(Exception):  # only PyTorch has this, and not each of its releases all that it uses
+        trial.load_compiler(for_gpu)
     gc.freeze()
 
 
@@ -219,8 +219,8 @@ def main(arguments: list[str]) -> None:
             request = _receive_request(control)
             if request is None:
                 os._exit(0)
-            if request[1] == layout.LOAD_COMPILER:
+            if request[1] in (layout.LOAD_CPU_COMPILER, layout.LOAD_GPU_COMPILER):
                 request[0].close()
-                _load_compiler(trial)
+                _load_compiler(trial, request[1] == layout.LOAD_GPU_COMPILER)
                 continue
             workers[_fork_worker(*request, [control, wakeup, notifier, *workers.values()], trial)] = request[0]

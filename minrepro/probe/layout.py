@@ -61,7 +61,8 @@ OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED|OUT_OF_MEMORY|OOM when|can't allocate", re.I
 )
 OBSERVED_PREFIX = "@observed "
-FORK_PLAIN, FORK_SPARE, LOAD_COMPILER = b"w", b"s", b"c"  # what the controller asks of a fork parent
+# What the controller asks of a fork parent.
+FORK_PLAIN, FORK_SPARE, LOAD_CPU_COMPILER, LOAD_GPU_COMPILER = b"w", b"s", b"c", b"g"
 
 # Variables that choose kernels. Those that describe the machine (paths, visible devices) are not a program's.
 _BEHAVIOUR = re.compile(

@@ -135,9 +135,9 @@ class ForkParent:
         """Return a worker at once. Its process appears when the parent has finished its imports."""
         return Worker(self._ask(layout.FORK_SPARE if opens_device else layout.FORK_PLAIN))
 
-    def load_compiler(self) -> None:
+    def load_compiler(self, for_gpu: bool) -> None:
         with contextlib.suppress(ParentGone):  # the first trial will show why
-            self._ask(layout.LOAD_COMPILER).close()
+            self._ask(layout.LOAD_GPU_COMPILER if for_gpu else layout.LOAD_CPU_COMPILER).close()
 
     def close(self) -> None:
         kill_group(self._process.pid)

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from minrepro.model.budget import Budget
 from minrepro.model.script import Script
@@ -52,7 +53,7 @@ class Hint:
     spare_workers: int = 0  # to keep with an open device, where trials use up workers or many run at once
     fresh_runs: tuple[Mapping[str, str], ...] = ()  # for each run in a fresh process, what its script sets
     open_device: str | None = None  # a statement with which those processes open the device while they wait
-    compiles: bool = False  # for the CPU
+    compiles_for: Literal["cpu", "gpu"] | None = None
     drops_env: bool = False  # a script without the variables will be tried too
 
 
@@ -101,8 +102,8 @@ class Prestart:
     def follow(self, hint: Hint, jobs: int) -> None:
         key = ParentKey(hint.framework, tuple(sorted(hint.env.items())))
         parent = self._pool.parent(key)
-        if hint.compiles:
-            parent.load_compiler()
+        if hint.compiles_for:
+            parent.load_compiler(for_gpu=hint.compiles_for == "gpu")
         if hint.drops_env:
             self._pool.parent(ParentKey(hint.framework, ()))
         if jobs == 1:  # the device may allow one context only

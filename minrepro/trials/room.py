@@ -28,18 +28,22 @@ class Room:
 
 
 class TensorMemory:
-    """Lets trials wait until their tensors fit beside those of the others."""
+    """Lets trials wait until their tensors fit beside those of the others. They go in the order of asking."""
 
     def __init__(self, total: int) -> None:
         self._total = self._free = total
         self._changed = threading.Condition()
+        self._queue: list[object] = []
 
     @contextlib.contextmanager
     def taken(self, wanted: int) -> Iterator[None]:
-        share = min(wanted, self._total)
+        share, ticket = min(wanted, self._total), object()
         with self._changed:
-            self._changed.wait_for(lambda: self._free >= share)
+            self._queue.append(ticket)
+            self._changed.wait_for(lambda: self._free >= share and (not share or self._queue[0] is ticket))
+            self._queue.remove(ticket)
             self._free -= share
+            self._changed.notify_all()
         try:
             yield
         finally:

@@ -118,11 +118,18 @@ def _single_accesses(source: str) -> Iterator[str]:
         yield ast.unparse(ast.fix_missing_locations(tree))
 
 
+def _undefined(source: str) -> set[str]:
+    """Return the names that are read and never set. A kernel that has gained one would not compile."""
+    tree = ast.parse(source)
+    parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    return _names(tree, ast.Load) - _names(tree, ast.Store) - parameters - {each.name for each in _functions(tree)}
+
+
 def smaller_kernels(program: Program, index: int) -> Iterator[Program]:
     from minrepro.reduce.source.snippets import smaller_versions  # libcst is slow to import
 
     call = program.calls[index]
     whole = str(call.get("source"))
     for source in itertools.chain(_single_accesses(whole), smaller_versions(whole)):
-        if re.search(r"^@triton\.jit\ndef ", source, re.MULTILINE):
+        if re.search(r"^@triton\.jit\ndef ", source, re.MULTILINE) and _undefined(source) <= _undefined(whole):
             yield program.with_call(index, _without_unused_parameters(call, source))

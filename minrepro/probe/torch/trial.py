@@ -43,11 +43,14 @@ def no_kernels() -> None:
     _undo.enter_context(mock.patch.object(cache, "load_by_key_path", side_effect=EndedEarly))
 
 
-def load_compiler() -> None:
-    """Do in the parent what each worker would spend seconds on at its first compilation for the CPU."""
-    importlib.import_module("torch._inductor.compile_fx")
+def load_compiler(for_gpu: bool) -> None:
+    """Do in the parent what each worker would spend seconds on at its first compilation."""
     importlib.import_module("torch._inductor.codecache").torch_key()
-    importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list()
+    if for_gpu:  # no more than Inductor does before its own forks, since none could use a device that is open
+        importlib.import_module("torch._inductor.runtime.triton_compat").triton_key()
+    else:
+        importlib.import_module("torch._inductor.compile_fx")
+        importlib.import_module("torch._inductor.cpu_vec_isa").valid_vec_isa_list()
 
 
 def limit_memory(fraction: float) -> None:
