@@ -18,16 +18,13 @@ from minrepro.commands.options import Options
 from minrepro.commands.result import Result
 from minrepro.model.budget import Budget
 from minrepro.model.messages import printable
+from minrepro.model.plurals import counted
 from minrepro.model.progress import Progress
 from minrepro.model.report import Report, Size
 from minrepro.report.folder import REPORT
 from minrepro.report.summary import condition_line, incident_lines
 
 _PLAIN_INTERVAL_S = 2.0
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 class Terminal(Progress):
@@ -56,7 +53,7 @@ class Terminal(Progress):
             self._live = None
 
     def _status(self) -> Text:
-        facts = filter(None, (self._size, _counted(self._trials, "trial"), f"{time.monotonic() - self._started:.0f} s"))
+        facts = filter(None, (self._size, counted(self._trials, "trial"), f"{time.monotonic() - self._started:.0f} s"))
         return Text.assemble((f"minrepro: {self._phase}", "bold"), f" ({', '.join(facts)})")
 
     def _print_status(self) -> None:
@@ -75,8 +72,8 @@ class Terminal(Progress):
             self._live.start()
 
     def size(self, size: Size) -> None:
-        calls = f"{_counted(size.ops, 'call')}, {_counted(size.elements, 'element')}"
-        self._size = calls if size.lines is None else _counted(size.lines, "line")
+        calls = f"{counted(size.ops, 'call')}, {counted(size.elements, 'element')}"
+        self._size = calls if size.lines is None else counted(size.lines, "line")
 
     def trial(self, summary: str) -> None:
         self._trials += 1
@@ -123,10 +120,10 @@ class Terminal(Progress):
             for note in notes:
                 console.print(printable(label + note.text))
         before, after = report.original, report.reduced
-        sizes = f"{before.ops:,} -> {_counted(after.ops, 'call')}, "
-        sizes += f"{before.elements:,} -> {_counted(after.elements, 'element')}, "
+        sizes = f"{before.ops:,} -> {counted(after.ops, 'call')}, "
+        sizes += f"{before.elements:,} -> {counted(after.elements, 'element')}, "
         sizes = f"{before.lines:,} -> {after.lines:,} lines, " if before.lines else sizes
-        effort = f"{sizes if result.source else ''}{_counted(report.trials, 'trial')}, {report.seconds:.1f} s"
+        effort = f"{sizes if result.source else ''}{counted(report.trials, 'trial')}, {report.seconds:.1f} s"
         style = "bold green" if report.exit_code == 0 else "bold yellow"
         console.print(Text.assemble((report.verdict, style), f" ({effort}): {printable(str(result.folder))}"))
 

@@ -78,7 +78,7 @@ def _summary(name: str, versions: Sequence[Version], span: Span | None, is_a_ran
     if span.passes_after is not None:
         now = f"It is fixed in {name} {versions[span.passes_after]}; {last} still fails."
     else:
-        which = " of the range" * is_a_range + " that runs the script" * (last != versions[-1])
+        which = (" of the range" if is_a_range else "") + (" that runs the script" if last != versions[-1] else "")
         now = f"It still fails in {name} {last}, the newest release{which}."
     if span.passes_before is None:
         return f"{now} It fails as far back as {first}, and no older release was seen to pass."
@@ -148,7 +148,7 @@ class Bisection:
             return Tried(str(version), "skipped", "the wheel holds no libcudnn")
         if row.outcome == "other failure":
             return Tried(str(version), "skipped", f"fails otherwise: {row.error}")
-        return Tried(str(version), _WORDS[row.outcome], "its libcudnn was loaded" * self._swaps_cudnn)
+        return Tried(str(version), _WORDS[row.outcome], ("its libcudnn was loaded" if self._swaps_cudnn else ""))
 
     def _suspected(self) -> int | None:
         """Return the release that the script's header names, or else the user's own."""

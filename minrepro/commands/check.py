@@ -80,7 +80,7 @@ class Checker:
         packages |= {} if cudnn else interpreter.matching(r"nvidia-cudnn-cu\d+")
         versions = ", ".join(f"{name} {version}" for name, version in packages.items())
         hangs_after = _AT_REST_S if any(symptom.never_ends for symptom in self._expected) else None
-        argv, env = [python, *["-E"] * is_isolated, path], {**own_environment(), **changes}
+        argv, env = [python, *(["-E"] if is_isolated else []), path], {**own_environment(), **changes}
         watched = run_watched(argv, Path.cwd(), env, budget, _TIMEOUT_S, hangs_after)
         outcome = replace(watched.outcome, script_name=SCRIPT_NAME if path == str(Path.cwd() / SCRIPT_NAME) else path)
         if cudnn is not None:

@@ -157,7 +157,7 @@ def reduce_recordings(
     recording, path = min(loaded, key=lambda pair: (is_peer_lost(pair[0].failure), pair[0].time))
     ranks = {rank.rank: rank for each, _ in loaded for rank in each.ranks}  # each node has recorded its own
     recording = replace(recording, ranks=tuple(ranks[number] for number in sorted(ranks)))
-    guesses, refused = safe_guesses(recording, (*libraries, *[KERNELS] * options.source), _best_so_far(path))
+    guesses, refused = safe_guesses(recording, (*libraries, *([KERNELS] if options.source else [])), _best_so_far(path))
     python = options.local_python() or find_python(None)
     here, notes = ({**recording.environment}, []) if options.ray else _local_environment(recording, python)
     if KERNEL_LAUNCH in refused:

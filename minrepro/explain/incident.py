@@ -31,6 +31,11 @@ def _is_code(value: Value) -> bool:
     return isinstance(value, Apply | Lambda) or (isinstance(value, tuple) and any(map(_is_code, value)))
 
 
+def _as_written(name: str | None) -> str:
+    """The probe puts an underscore after each parameter of a user's kernel."""
+    return (name or "").removesuffix("_")
+
+
 def _call_text(call: Call, shown: dict[str, str], framework: Framework) -> str | None:
     if call.args and isinstance(call.args[0].value, Lambda):  # a loop that a guess has made up around the user's body
         return None
@@ -41,7 +46,7 @@ def _call_text(call: Call, shown: dict[str, str], framework: Framework) -> str |
         spelled = "..." if _is_code(value) else writer.literal(value)
         return spelled if len(spelled) <= 80 else "..."
 
-    args = (f"{arg.name}={text(arg.value)}" if arg.keyword else text(arg.value) for arg in call.args)
+    args = (f"{_as_written(arg.name)}={text(arg.value)}" if arg.keyword else text(arg.value) for arg in call.args)
     return f"{call.target.replace('torch.nn.functional.', 'F.')}({', '.join(args)})"
 
 
@@ -59,7 +64,7 @@ def _origins(event: Event, recording: Recording, framework: Framework) -> Iterat
         role, is_weight = names.get(str(index)), operand.tensor.requires_grad and operand.tensor.leaf
         if role is None and index:
             continue
-        role = "input" if role in (None, "self") else role
+        role = "input" if role in (None, "self") else _as_written(role)
         if weight := recording.scene.weights.get(str(operand.storage)):
             yield f"{role} is {weight}"
         elif operand.storage and not is_weight:  # what an optimiser writes is not always recorded

@@ -14,6 +14,7 @@ from minrepro.explain.earlier import last_passing, named_sizes
 from minrepro.frameworks.base import Framework
 from minrepro.model.literals import Ref, leaves
 from minrepro.model.memory import Memory, Request, in_words, request_in
+from minrepro.model.plurals import counted
 from minrepro.model.recording import Event, Recording
 from minrepro.model.report import Cause, Note
 
@@ -91,7 +92,7 @@ def _holders(memory: Memory) -> Iterator[str]:
     for held in memory.held:
         if held.bytes >= _TELLING_SHARE * memory.in_use:
             what = " at ".join(filter(None, (held.what or "of unknown origin", held.location)))
-            yield f"Alive then: {in_words(held.bytes)} in {held.count:,} tensor{'s' * (held.count != 1)} ({what})."
+            yield f"Alive then: {in_words(held.bytes)} in {counted(held.count, 'tensor')} ({what})."
 
 
 def _history(memory: Memory) -> str | None:

@@ -68,7 +68,9 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, str], spared_ne
     if recording.rank is not None:
         notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
     # In steps that only repeat, some calls are not counted.
-    least = "at least " * bool(culprit and (culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused"))))
+    least = (
+        "at least " if culprit and (culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused"))) else ""
+    )
     if culprit is not None and (culprit.replayable or culprit.operands) and (culprit.successes or not least):
         history = f"had already succeeded {least}{culprit.successes:,} times"
         history = history if culprit.successes else "had not run before"

@@ -58,12 +58,14 @@ def faster_spellings(
         if times := symptom.times_in(oracle.trials.recall(script, oracle.evidence.isolation)):
             found.append((times, spelling))
     found.sort(key=lambda pair: pair[0][1])
-    ways, how = [], ", on one thread" * (framework.checks.times_one_thread and not first.on_gpu)
+    ways = []
+    how = ", on one thread" if framework.checks.times_one_thread and not first.on_gpu else ""
     for (slow, fast), spelling in found:
         writer = framework.writer(forward_only(first))
         writer.input_lines()
         lines = framework.checks.pasted_lines(writer, spelling)
-        code = "\n".join([legend(writer)] * any("out = " in line for line in lines) + lines)
+        replaces_call = any("out = " in line for line in lines)
+        code = "\n".join([legend(writer), *lines] if replaces_call else lines)
         text = f"the same call {spelling.name} ({_in_words(fast)} in place of {_in_words(slow)}{how})"
         ways.append(Avoidance(text, "workaround", code, round(fast / found[0][0][1], 2)))
     if not found:

@@ -71,7 +71,7 @@ class Checks(abc.ABC):
         runs = [
             f"run({compiler.format('f')})",
             "run(f)",
-            *[f"run(f, lambda x: {self.widened.format('x')})"] * has_reference,
+            *([f"run(f, lambda x: {self.widened.format('x')})"] if has_reference else []),
         ]
         names = ", ".join(("got", "want", "exact")[: len(runs)])
         return [
@@ -80,7 +80,7 @@ class Checks(abc.ABC):
             f"def f({', '.join(body.parameters)}):",
             *indented([*body.lines, f"return {body.bare_returned}"]),
             "",
-            f"def run(f{', cast=lambda x: x' * has_reference}):",
+            "def run(f, cast=lambda x: x):" if has_reference else "def run(f):",
             *indented(work),
             "",
             f"for {names} in zip({', '.join(runs)}):",

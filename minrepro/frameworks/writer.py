@@ -207,7 +207,7 @@ class Writer(abc.ABC):
 
     @staticmethod
     def _lambda(parameters: Sequence[str], returned: str) -> str:
-        return f"lambda{' ' * bool(parameters)}{', '.join(parameters)}: {_unbracketed(returned)}"
+        return f"lambda{' ' if parameters else ''}{', '.join(parameters)}: {_unbracketed(returned)}"
 
     def function(self, parameters: Sequence[str], inner: Sequence[str], returned: str, lines: list[str]) -> str:
         """Return a lambda if it is short, or else a `def` added to `lines`."""

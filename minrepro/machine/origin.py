@@ -27,7 +27,7 @@ def _recorded() -> str:
     with contextlib.suppress(ImportError, OSError, ValueError, LookupError, subprocess.SubprocessError):
         noted = json.loads(importlib.metadata.distribution("minrepro").read_text("direct_url.json") or "")
         if not noted["url"].startswith("file:"):
-            return "git+" * ("vcs_info" in noted) + _without_login(noted["url"])
+            return ("git+" if "vcs_info" in noted else "") + _without_login(noted["url"])
         command = ["git", "-C", unquote(urlsplit(noted["url"]).path), "remote", "get-url", "origin"]
         if "archive_info" not in noted:
             return "git+" + _without_login(
@@ -44,4 +44,4 @@ def install_source(given: str | None) -> str | None:
     if not _ADDRESS.fullmatch(source):
         raise UsageError("--install-from takes the https:// address of a git repository or of a wheel.")
     is_repository = not source.startswith("git+") and not source.endswith((".whl", ".tar.gz", ".zip"))
-    return shlex.quote("git+" * is_repository + source)
+    return shlex.quote(("git+" if is_repository else "") + source)

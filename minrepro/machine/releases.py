@@ -41,7 +41,7 @@ class Source:
         found = ["--only-binary", ":all:", *(["--default-index", self.index] if self.index else [])]
         if self.wheels is None:
             return found
-        return [*found, "--find-links", str(self.wheels.resolve()), *["--no-index"] * (self.index is None)]
+        return [*found, "--find-links", str(self.wheels.resolve()), *(["--no-index"] if self.index is None else [])]
 
     def __str__(self) -> str:
         index = self.index and re.sub(r"(?<=//)[^/]*@", "", self.index)  # without a password

@@ -73,7 +73,7 @@ class Collective:
             texts.append(
                 str(tensors[0]) if isinstance(arg.value, Ref) else listed if tensors else f"{arg.name}={plain}"
             )
-        return f"{self.name}({', '.join(texts + [f'group={list(self.members or ())}'] * bool(self.members))})"
+        return f"{self.name}({', '.join(texts + ([f'group={list(self.members or ())}'] if self.members else []))})"
 
 
 @dataclass(frozen=True)

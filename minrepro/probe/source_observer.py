@@ -19,9 +19,9 @@ _MAX_TEXT = 40
 def _torch_tensor(value: Any) -> str:
     torch = sys.modules["torch"]
     arguments = [str(int(size)) for size in value.shape] or ["()"]
-    arguments += [f"dtype={value.dtype}"] * (value.dtype != torch.float32)
-    arguments += [f"device={value.device.type!r}"] * (value.device.type != "cpu")
-    arguments += ["requires_grad=True"] * value.requires_grad
+    arguments += [f"dtype={value.dtype}"] if value.dtype != torch.float32 else []
+    arguments += [f"device={value.device.type!r}"] if value.device.type != "cpu" else []
+    arguments += ["requires_grad=True"] if value.requires_grad else []
     text = f"torch.{'ones' if value.is_floating_point() else 'zeros'}({', '.join(arguments)})"
     for name in () if value.is_contiguous() else ("channels_last", "channels_last_3d"):
         if value.is_contiguous(memory_format=getattr(torch, name)):

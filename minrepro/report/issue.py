@@ -15,7 +15,7 @@ from minrepro.model.report import Cause, Note, Report, Verified
 from minrepro.report.summary import condition_line, incident_lines
 from minrepro.symptoms import symptom_of
 
-MAX_CHARACTERS = 65_536  # GitHub's limit for an issue
+# Together these stay within GitHub's 65,536 characters for an issue.
 _MAX_LOG, _MAX_SOURCE, _MAX_NOTES, _MAX_NOTE = 6000, 30_000, 14, 400
 _MAX_CAUSE = 800
 _LAST_OPS = 12
@@ -111,9 +111,8 @@ def _parts(report: Report, failure: Failure, source: str | None, recording: Reco
     )
     verified = report.verified
     summary = escaped(" ".join(["The run failed", *filter(None, place)])[:400] + ".")
-    summary += f" The script below failed {verified.failed} of {verified.runs} runs in fresh processes." * bool(
-        verified.runs
-    )
+    if verified.runs:
+        summary += f" The script below failed {verified.failed} of {verified.runs} runs in fresh processes."
     if report.cause is not None and not report.cause.is_users:
         summary += f"\n\n{escaped(report.cause.statement)[:_MAX_CAUSE]}"
     if source is not None:
@@ -182,7 +181,7 @@ def _plain_fields(cause: Cause, parts: _Parts) -> dict[str, str]:
 def _credit(report: Report, source: str | None) -> str:
     """Some trackers turn away what a language model has written."""
     did = "wrote this text" if source is None else "wrote this text and the script"
-    did += ", and verified the script by running it" * bool(source and report.verified.failed)
+    did += ", and verified the script by running it" if source and report.verified.failed else ""
     return f"*minrepro, a deterministic tool and not a language model, {did}.*"
 
 

@@ -10,7 +10,10 @@ def incident_lines(incident: Incident | None, with_values: bool = True) -> list[
     if incident is None:
         return []
     step = None if incident.step is None else f"in step {incident.step + 1:,}"
-    layer, phase = incident.module and f"in layer {incident.module}", "in the backward pass" * incident.is_in_backward
+    layer, phase = (
+        incident.module and f"in layer {incident.module}",
+        ("in the backward pass" if incident.is_in_backward else ""),
+    )
     place = ", ".join(filter(None, (incident.location, layer, step, phase)))
     lines = [place, incident.call]
     if with_values and incident.value is not None:

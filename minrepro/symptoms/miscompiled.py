@@ -8,6 +8,7 @@ from typing import Any
 
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.writer import Writer
+from minrepro.model.plurals import counted
 from minrepro.model.program import Program
 from minrepro.model.report import Cause, Note
 from minrepro.probe.protocol import ProbeOptions
@@ -43,14 +44,10 @@ class Miscompiled(OwnCheck):
             return (Note("Nothing was compiled, so nothing was compared.", "hint"),)
         if not agreed:
             return (Note("No compiled graph could be run again safely, so nothing was compared.", "hint"),)
-        text = f"Compiled and uncompiled agreed in {agreed:,} run{'s' * (agreed != 1)} of a graph."
-        return (
-            Note(
-                text
-                + f" In {skipped:,} more, the graph could not be run again safely, and was not compared."
-                * bool(skipped)
-            ),
-        )
+        text = f"Compiled and uncompiled agreed in {counted(agreed, 'run')} of a graph."
+        if skipped:
+            text += f" In {skipped:,} more, the graph could not be run again safely, and was not compared."
+        return (Note(text),)
 
     def check_lines(self, writer: Writer) -> list[str]:
         checks, check = framework_named(writer.framework).checks, writer.program.check

@@ -57,7 +57,7 @@ class Sandbox:
         if self.kind == BUBBLEWRAP:
             return f"bubblewrap {_BLOCKS}. It does not stop signals, or requests to local services on Unix sockets."
         if self.kind == LANDLOCK:
-            truncation = " truncate()," * (sandbox_landlock.version() < sandbox_landlock.TRUNCATE_VERSION)
+            truncation = " truncate()," if sandbox_landlock.version() < sandbox_landlock.TRUNCATE_VERSION else ""
             return (
                 f"Landlock {_BLOCKS}. It does not stop changes to file modes and times,{truncation} writes to files in "
                 "/dev/shm, signals, or requests to local services on Unix sockets."

@@ -13,7 +13,7 @@ from minrepro.model.failure import Failure
 from minrepro.model.redaction import Redactor
 from minrepro.model.report import Note, Report, Verified
 from minrepro.report.header import docstring
-from minrepro.report.issue import MAX_CHARACTERS, issue_text
+from minrepro.report.issue import issue_text
 
 TOKENS = {"environment": "env_s3cr3t_4f9a17c2", "argument": "arg_s3cr3t_77b0d1e5", "nearby": "hf_" + "Zq" * 17}
 SOURCE = f"""
@@ -117,7 +117,7 @@ def test_an_error_message_stays_text():
     )
     assert len(ast.parse(docstring(report.failure.title, hostile, "")).body) == 1
     issue = issue_text(report, "pass", None)
-    assert len(issue) <= MAX_CHARACTERS
+    assert len(issue) <= 65_536
     assert "\x1b" not in issue
     assert "````\nE: " in issue
     assert "\\@everyone \\<img" in issue

@@ -51,7 +51,7 @@ def _condition(found: Finding, calls: int) -> Condition:
     scope = ", ".join(held) if len(held) <= _MOST_HELD_IN_WORDS else "all else"
     text = f"With {scope} as in your call, it fails {when}. No claim is made for other calls."
     return Condition(
-        " and ".join([*held, *[f"({formula})"] * (formula != "True")]), text, found.tested, found.agreed, calls
+        " and ".join([*held, *([f"({formula})"] if formula != "True" else [])]), text, found.tested, found.agreed, calls
     )
 
 

@@ -61,7 +61,7 @@ class CallSpace:
         if framework.has_strides and is_image and (first.strides is None or _is_channels_last(first)):
             start["layout"] = "channels_last" if _is_channels_last(first) else "contiguous"
             self.choices["layout"] = ("contiguous", "channels_last")
-        for name in (*self._settings, *["misaligned"] * bool(first.offset)):
+        for name in (*self._settings, *(["misaligned"] if first.offset else [])):
             start[name], self.choices[name] = True, (True, False)
         self.start: Point = tuple(start.items())
         self.reduced: Point = tuple(

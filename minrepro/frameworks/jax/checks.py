@@ -39,10 +39,10 @@ class JaxChecks(Checks):
             loop = "lambda *xs: lax.scan(lambda _, x: (None, {}(*x)), None, xs{})"
             lines += [
                 f"f = {slow}",
-                *[f"g = {fast}"] * (fast != slow),
+                *([f"g = {fast}"] if fast != slow else []),
                 f"stacks = [jnp.stack([a, a]) for a in [{args}]]",
             ]
-            unroll = ", unroll=True" * (spelling == _UNROLLED)
+            unroll = ", unroll=True" if spelling == _UNROLLED else ""
             slow, fast, args = loop.format("f", ""), loop.format("f" if fast == slow else "g", unroll), "*stacks"
         timed = f"min(timeit.repeat(lambda: jax.block_until_ready(run({args})), number=1))"
         return [

@@ -128,7 +128,7 @@ def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]
         yield Guess("the shard_map, with a plain body", _with_settings(program, recording, event))
     transforms = graph.get("transforms", [])
     # A derivative does not return what its function does, so it goes outermost.
-    outer = [kind for kind in ("grad", "jvp") if kind in transforms][:1] + ["vmap"] * ("vmap" in transforms)
+    outer = [kind for kind in ("grad", "jvp") if kind in transforms][:1] + (["vmap"] if "vmap" in transforms else [])
     for program in programs_of(recording, event):
         yield Guess("what was being traced", program)
         # Scalars are mostly constants, such as the start of a reduction, and some cannot be differentiated.
@@ -193,7 +193,7 @@ def _timed(recording: Recording) -> Iterator[ProgramGuess]:
         for program in programs_of(recording, event):
             if len(program.calls) == 1 and program.inputs:
                 call = replace(
-                    program.calls[0], regions=(LOOP,) * bool(recording.graphs[event.graph or ""].get("in_loop"))
+                    program.calls[0], regions=((LOOP,) if recording.graphs[event.graph or ""].get("in_loop") else ())
                 )
                 yield Guess(call.name, replace(program, calls=(call,), settings=event.settings), family_of(call))
 

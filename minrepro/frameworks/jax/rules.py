@@ -10,7 +10,7 @@ from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.convolution import Convolution, convolution_parameters
 from minrepro.frameworks.jax.lift import spatial_letters
 from minrepro.model.literals import Value, leaves
-from minrepro.model.program import Arg, Program
+from minrepro.model.program import Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.model.strides import Shape
 
@@ -65,10 +65,7 @@ def with_defaults(program: Program) -> Program:
         return program
     axes = program.tensors[call.operands[0]].rank - 2
     defaults: dict[str, Value] = {"rhs_dilation": (1,) * axes, "feature_group_count": 1}
-    added = (
-        Arg(name, value, keyword=True, optional=True) for name, value in defaults.items() if call.get(name) is None
-    )
-    return program.with_call(0, replace(call, args=(*call.args, *added)))
+    return program.with_call(0, call.with_defaults(defaults))
 
 
 def _plainer_convolutions(view: CallView) -> Iterator[Program | None]:
@@ -124,7 +121,10 @@ def lstm_parameters(view: CallView) -> SizeParameters:
 def _attention(view: CallView) -> Iterator[SizeParameters]:
     # Self-attention first: equal lengths let one array serve for all three.
     is_square = view.shape("query")[1:2] == view.shape("key")[1:2]
-    for rows, columns in [("length", "length")] * is_square + [("query length", "key length")]:
+    lengths = [("query length", "key length")]
+    if is_square:
+        lengths.insert(0, ("length", "length"))
+    for rows, columns in lengths:
         yield view.labelled(
             {
                 "query": ("batch", rows, "heads", "head size"),

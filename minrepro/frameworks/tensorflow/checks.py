@@ -23,7 +23,7 @@ class TensorFlowChecks(Checks):
     def timed_lines(self, writer: Writer, spelling: Spelling) -> list[str]:
         on_gpu = writer.program.on_gpu
         work = [*writer.seed_lines(), *writer.input_lines()]
-        wait, other = ["tf.test.experimental.sync_devices()"] * on_gpu, respelled(writer, spelling)
+        wait, other = (["tf.test.experimental.sync_devices()"] if on_gpu else []), respelled(writer, spelling)
         for name, each in (("slow", writer), ("fast", other)):
             work += ["", f"def {name}():", *indented([*each.body_lines(), *wait])]
         work += ["", "slow_s, fast_s = (min(timeit.repeat(f, number=1)) for f in (slow, fast))"]

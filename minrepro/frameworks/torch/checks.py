@@ -102,10 +102,10 @@ class TorchChecks(Checks):
 
     def timed_lines(self, writer: Writer, spelling: Spelling) -> list[str]:
         # On a busy machine, to wait for a second thread takes milliseconds, which would hide a cliff or feign one.
-        one_thread = ["torch.set_num_threads(1)"] * (not writer.program.on_gpu)
+        one_thread = ["torch.set_num_threads(1)"] if not writer.program.on_gpu else []
         start = [*dict.fromkeys([*writer.setting_lines(), *one_thread]), *writer.seed_lines(), *writer.input_lines()]
         writer.makes_layers_once = True
-        wait = ["torch.cuda.synchronize()"] * writer.program.on_gpu
+        wait = ["torch.cuda.synchronize()"] if writer.program.on_gpu else []
         slow = writer.body_lines()  # first, so that the other spelling's layer gets another name
         fast = respelled(writer, spelling).body_lines()
         times = f"({_TIMED.format('f')} for f in (slow, fast))"
@@ -147,5 +147,5 @@ class TorchChecks(Checks):
         inputs = [name for name, tensor in zip(body.parameters, body.operands) if tensor.requires_grad]
         # A plain sum has no gradient through a softmax or a norm.
         weight = "torch.randn(y.shape, device=y.device)" if writer.program.on_gpu else "torch.randn(y.shape)"
-        unused = ", materialize_grads=True" * (len(inputs) > 1)
+        unused = ", materialize_grads=True" if len(inputs) > 1 else ""
         return [f"return torch.autograd.grad(sum((y * {weight}).sum() for y in out), [{', '.join(inputs)}]{unused})"]

@@ -149,7 +149,7 @@ def call_text(writer: Writer, call: Call) -> str:
     has_buffers = any(each.name == DDP_FORWARD for each in writer.program.calls)
     layer, batch = ("BatchNorm1d(1)", "2, 1") if has_buffers else ("Linear(1, 1)", "1")
     forward = f"{writer.defined('model', f'{_DDP}(torch.nn.{layer}{over})')}(torch.ones({batch}))"
-    return forward if call.name == DDP_FORWARD else f"{forward}{'.sum()' * has_buffers}.backward()"
+    return forward if call.name == DDP_FORWARD else f"{forward}{'.sum()' if has_buffers else ''}.backward()"
 
 
 def launched(program: Program, work: list[str]) -> list[str]:
@@ -157,7 +157,7 @@ def launched(program: Program, work: list[str]) -> list[str]:
     backend = "nccl" if program.settings.get("nccl") else "gloo"
     if (size := program.world_size) == 1:
         return [f'dist.init_process_group("{backend}", store=dist.HashStore(), rank=0, world_size=1)', *work]
-    timeout = f", timeout=timedelta(seconds={TIMEOUT_S})" * bool(program.settings.get("timeout"))
+    timeout = f", timeout=timedelta(seconds={TIMEOUT_S})" if program.settings.get("timeout") else ""
     start = f'dist.init_process_group("gloo", "file://" + store, rank=rank, world_size={size}{timeout})'
     return [
         "def worker(rank, store):",

@@ -75,8 +75,10 @@ def _data_parallel(writer: Writer, region: Region, body: Body) -> str:
     setup += [] if _GROUP_OF_ONE in setup else [_GROUP_OF_ONE]
     function = writer.function([*others, *weights], body.lines, body.returned, setup)
     function = function if function.isidentifier() else f"({function})"
-    spare = ['torch.zeros(1, device="cuda")' if writer.program.on_gpu else "torch.zeros(1)"] * bool(
-        region.get(SPARE_WEIGHT)
+    spare = (
+        ['torch.zeros(1, device="cuda")' if writer.program.on_gpu else "torch.zeros(1)"]
+        if region.get(SPARE_WEIGHT)
+        else []
     )
     used = f"list({module}.weights)[:-1]" if spare else f"{module}.weights"
     setup += [

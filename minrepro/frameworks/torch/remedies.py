@@ -152,5 +152,5 @@ def reference(program: Program, parameters: SizeParameters | None) -> Script | N
     batched, lines = _batched(program, parameters), _Lines(program)
     if not batched or lines.call.target in RNN_MODULES:
         return None
-    spelled = {text: f"{text}{'[:1]' * (name in batched)}.detach().cpu()" for name, text in lines.names.items()}
+    spelled = {text: f"{text}{'[:1]' if name in batched else ''}.detach().cpu()" for name, text in lines.names.items()}
     return lines.script([f"out = {lines.expression(**spelled)}"], needs_gradient=False)

@@ -13,7 +13,7 @@ from minrepro.frameworks.convolution import Convolution, convolution_parameters
 from minrepro.frameworks.torch import ctc
 from minrepro.frameworks.torch.calls import BACKWARD, CONVOLUTION, RNN_MODULES, image_of
 from minrepro.model.literals import Ref
-from minrepro.model.program import Arg, Call, Program
+from minrepro.model.program import Call, Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
 
 _DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1, "num_layers": 1}
@@ -78,7 +78,10 @@ def _attention(view: CallView) -> Iterator[SizeParameters]:
     lead = ("batch", "heads") if len(q) == 4 else batch_names(len(q) - 2)
     mask_rank = len(view.shape("attn_mask")) if view.has("attn_mask") else 0
     # Self-attention first: equal lengths let one tensor serve for all three.
-    for rows, columns in [("length", "length")] * (q[-2:-1] == k[-2:-1]) + [("query length", "key length")]:
+    lengths = [("query length", "key length")]
+    if q[-2:-1] == k[-2:-1]:
+        lengths.insert(0, ("length", "length"))
+    for rows, columns in lengths:
         value_size = "head size" if v[-1:] == q[-1:] else "value size"
         yield view.labelled(
             {
@@ -177,9 +180,8 @@ def with_defaults(program: Program) -> Program:
     call = program.calls[0]
     if not re.fullmatch(r"conv(_transpose)?[123]d", call.name):
         return program
-    missing = (name for name in ("stride", "padding", "dilation", "groups") if call.get(name) is None)
-    added = (Arg(name, _DEFAULTS[name], keyword=True, optional=True) for name in missing)
-    return program.with_call(0, replace(call, args=(*call.args, *added)))
+    defaults = {name: _DEFAULTS[name] for name in ("stride", "padding", "dilation", "groups")}
+    return program.with_call(0, call.with_defaults(defaults))
 
 
 def _lower_ranks(view: CallView) -> Iterator[Program]:

@@ -28,7 +28,7 @@ _OTHER_COPY = "Look for another copy on `LD_LIBRARY_PATH`, and run again without
 
 
 def _capability(evidence: Evidence) -> tuple[int, int] | None:
-    stated = (r"[Cc]ompute[Cc]apability:?(1[0-9])\.([0-9])",) * bool(evidence.find(_NO_KERNEL))
+    stated = (r"[Cc]ompute[Cc]apability:?(1[0-9])\.([0-9])",) if evidence.find(_NO_KERNEL) else ()
     if found := next(filter(None, map(evidence.find, (*_CAPABILITIES, *stated))), None):
         return int(found[1]), int(found[2])
     gpu, cuda = evidence.versions.get("gpu", ""), evidence.versions.get("cuda")

@@ -103,8 +103,10 @@ def memory(evidence: Evidence) -> Iterator[Diagnosis]:
             "That is memory on the chip, so a smaller batch will not help: the kernel needs smaller tiles or "
             "fewer stages."
         )
-        cure = " If XLA wrote the kernel, try `XLA_FLAGS=--xla_gpu_enable_triton_gemm=false`." * (
-            evidence.framework == "jax"
+        cure = (
+            " If XLA wrote the kernel, try `XLA_FLAGS=--xla_gpu_enable_triton_gemm=false`."
+            if evidence.framework == "jax"
+            else ""
         )
         yield Diagnosis(text + cure, evidence.cause_if("shared memory"), "memory")
     elif evidence.find(r"(?:insufficient|outof)sharedmemory|/dev/shm.{0,80}Nospaceleft"):
@@ -146,11 +148,12 @@ def late_error(evidence: Evidence) -> Iterator[Diagnosis]:
     if evidence.failure is None or not is_sticky(evidence.failure.message):
         return
     is_assertion = "assert" in evidence.failure.message
-    what = "A kernel's own check has failed, most often on an index or a label that is out of range. " * is_assertion
+    what = ""
+    if is_assertion:
+        what = "A kernel's own check has failed, most often on an index or a label that is out of range. "
     if re.search(r"(?<!passing)CUDA_LAUNCH_BLOCKING['\"\]]{0,2}=['\"]?1", evidence.paste.packed):
-        yield from [
-            Diagnosis(f"{what}The same batch on the CPU gives a clear message.", Certainty.GUESS, "echo")
-        ] * is_assertion
+        if is_assertion:
+            yield Diagnosis(f"{what}The same batch on the CPU gives a clear message.", Certainty.GUESS, "echo")
         return
     noticer = "the watchdog" if evidence.find("watchdogthread") else "the line that reports it"
     text = (

@@ -114,7 +114,7 @@ def _from_node(graph: dict[str, Any], node: dict[str, Any]) -> Operation:
         return _attention(graph, node)
     low, high = (_numbers(node.get(name, node.get("padding"))) for name in ("pre_padding", "post_padding"))
     stride, dilation = _numbers(node.get("stride")), _numbers(node.get("dilation"))
-    others = ("the other ops of its graph",) * (len(graph["nodes"]) > 1)
+    others = ("the other ops of its graph",) if len(graph["nodes"]) > 1 else ()
     operation = LoggedConvolution(
         None, _PASSES[node["tag"]], stride=stride, padding=paired(low, high), dilation=dilation, left_out=others
     )

@@ -116,7 +116,11 @@ def read(packed: str) -> Iterator[LoggedConvolution]:
             explained.add(node.start())
             yield _with_shapes(_from_node(node), launch[1], launch[2], "Depthwise" in node[1])
         elif launch[2]:
-            gradient = "BackpropInput" if "BackwardData" in before else "BackpropFilter" * ("BackwardFilter" in before)
+            gradient = (
+                "BackpropInput"
+                if "BackwardData" in before
+                else ("BackpropFilter" if "BackwardFilter" in before else "")
+            )
             direction = _PASSES[gradient] if "launchfailure" in before else None
             yield _with_shapes(LoggedConvolution("tensorflow", direction), launch[1], launch[2], is_depthwise=False)
     for node in _NODE.finditer(packed):

@@ -39,7 +39,7 @@ def read(packed: str) -> Iterator[Attention]:
             backend="mem_efficient",
             left_out=(
                 "the call of xFormers itself, for which PyTorch's port of its kernel stands",
-                *["the blocks of the mask"] * is_blocked,
+                *(["the blocks of the mask"] if is_blocked else []),
             ),
         )
         yield operation.with_shapes(*map(_heads_first, (query, key, value)))

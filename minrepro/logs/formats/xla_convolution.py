@@ -62,7 +62,7 @@ def _with_attributes(operation: LoggedConvolution, call: re.Match[str]) -> Logge
         _with_window(operation, call["window"] or ""),
         batch_groups=batch_groups if batch_groups > 1 else None,
         precision=next((word for word in ("highest", "high") if word in precisions), None),
-        left_out=("an attribute that minrepro does not know",) * bool(others),
+        left_out=(("an attribute that minrepro does not know",) if others else ()),
     )
 
 

@@ -121,7 +121,7 @@ class Attention(Operation):
             implementation=("cudnn", None),
         )
         build.call(ATTENTION, tensors[0], *named, query=q, key=k, value=v)
-        return build.program("jit", *["grad"] * is_backward)
+        return build.program("jit", *(["grad"] if is_backward else []))
 
     def programs(self, framework: str) -> list[Program]:
         spell = self._torch if framework == "torch" else self._jax

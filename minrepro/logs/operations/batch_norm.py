@@ -42,7 +42,7 @@ class BatchNorm(Operation):
 
     @property
     def assumptions(self) -> str:
-        layout = f"channels {'first' if self._orders[0] else 'last'}" * (self.channels_first is None)
+        layout = f"channels {'first' if self._orders[0] else 'last'}" if self.channels_first is None else ""
         return ", ".join(filter(None, (super().assumptions, layout)))
 
     def _program(self, framework: str, channels_first: bool) -> Program:

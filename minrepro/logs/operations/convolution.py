@@ -74,7 +74,7 @@ class LoggedConvolution(Operation):
         )
         if is_xlas_own or (self.rank or 0) > 3:
             return ("jax",) if self.framework == "jax" else ()
-        return ("torch", "jax", *["tensorflow"] * (self.rank != 1))
+        return ("torch", "jax", *(["tensorflow"] if self.rank != 1 else []))
 
     def not_rebuilt(self, framework: str) -> tuple[str, ...]:
         lost = {"the precision": self.precision, "the result's dtype": self.out_dtype}

@@ -69,7 +69,7 @@ def _jax(operation: Completed, dense_gradient: bool) -> Program:
         y = build.call(f"jax.nn.{logged.activation}", out, x=y)
     if dense_gradient and any(operation.gradients):
         build.call("jax.lax.mul", out, x=y, gradient=build.input(out))
-    return build.program("jit", *["grad"] * any(operation.gradients))
+    return build.program("jit", *(["grad"] if any(operation.gradients) else []))
 
 
 def _torch(operation: Completed) -> Program:
@@ -127,7 +127,7 @@ def _tensorflow(operation: Completed) -> Program:
     if operation.gradients[1]:
         convolve("BackpropFilter", w, input=build.input(x), filter_sizes=w.shape, out_backprop=build.input(y))
     # Only a graph fuses a bias into the convolution.
-    return public(build.program(*["function"] * bool(logged.bias)))
+    return public(build.program(*(["function"] if logged.bias else [])))
 
 
 def programs(operation: Completed, framework: str) -> list[Program]:

@@ -52,7 +52,7 @@ class Matmul(Operation):
         return {**super().described(), **present}
 
     def _shapes(self) -> tuple[Shape, Shape, Shape]:
-        lead = (self.value("batch"),) * (self.value("batch") > 1)
+        lead = (self.value("batch"),) if self.value("batch") > 1 else ()
         rows, inner, columns = map(self.value, ("rows", "inner", "columns"))
         return (*lead, rows, inner), (*lead, inner, columns), (*lead, rows, columns)
 
@@ -113,7 +113,7 @@ class Matmul(Operation):
             y = build.call("tf.nn.bias_add", out, *keywords(value=y, bias=build.input(out.resized(out.shape[-1:]))))
         if self.activation:
             build.call(f"tf.nn.{self.activation}", out, features=y)
-        return build.program(*["function"] * bool(self.bias))  # only a graph fuses the bias
+        return build.program(*(["function"] if self.bias else []))  # only a graph fuses the bias
 
     def not_rebuilt(self, framework: str) -> tuple[str, ...]:
         has_gaps = any(leading > shape[-1] for leading, shape in zip(self.leading or (), self._stored()))

@@ -46,7 +46,11 @@ class Rnn(Operation):
 
     @property
     def frameworks(self) -> tuple[str, ...]:
-        return ("torch", "tensorflow", *["jax"] * (self.value("cell") == "lstm" and self.value("dtype") == "float32"))
+        return (
+            "torch",
+            "tensorflow",
+            *(["jax"] if self.value("cell") == "lstm" and self.value("dtype") == "float32" else []),
+        )
 
     @property
     def _directions(self) -> int:
@@ -90,7 +94,7 @@ class Rnn(Operation):
         }
         results = {0: out.resized((batch, length, out.shape[2]))}
         build.call_for_several(LSTM, results, *(Arg(name, value) for name, value in given.items()))
-        return build.program("jit", *["grad"] * is_backward)
+        return build.program("jit", *(["grad"] if is_backward else []))
 
     def _tensorflow(self, build: Builder, x: Tensor, out: Tensor, is_backward: bool) -> Program:
         state, weights = self._state_and_weights(build)

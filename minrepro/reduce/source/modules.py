@@ -93,7 +93,7 @@ class _Inliner:
                 module.modules[name] = chain[-1 if alias.asname else 0]
                 continue
             unique = self._claim(module, name, dotted if alias.asname else name)
-            lines.append(f"import {dotted}" + f" as {unique}" * (unique != name or bool(alias.asname)))
+            lines.append(f"import {dotted}" + (f" as {unique}" if unique != name or bool(alias.asname) else ""))
         return lines
 
     def _from_import(self, module: _Module, node: cst.ImportFrom, out: list[cst.BaseStatement]) -> list[str]:
@@ -114,7 +114,7 @@ class _Inliner:
         for theirs, ours in pairs:
             if not chain:
                 unique = self._claim(module, ours, f"{origin}.{theirs}")
-                lines.append(f"from {origin} import {theirs}" + f" as {unique}" * (unique != theirs))
+                lines.append(f"from {origin} import {theirs}" + (f" as {unique}" if unique != theirs else ""))
             elif theirs in chain[-1].names:
                 if module.names.setdefault(ours, chain[-1].names[theirs]) != chain[-1].names[theirs]:
                     lines.append(f"{module.names[ours]} = {chain[-1].names[theirs]}")
