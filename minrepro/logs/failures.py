@@ -19,7 +19,15 @@ _AFTER_A_PREFIX = re.compile(rf"(?!\s*(?:raise|except|class)\b).{{1,200}}?(?<![\
 _BARE = re.compile(
     r"(?:terminated with exception|what\(\)|Execution of replica \d{1,5} failed): {1,3}"
     r"|(?:OP_REQUIRES failed at \S{1,200} :|op_kernel\.cc:\d{1,5}\]) (?P<status>[A-Z][A-Za-z_ ]{3,24}): "
-    r"|(?=(?:CUDA|cuDNN|cuDNN Frontend|cuFFT|NCCL) error(?: in)?: \w|CUDA out of memory\.|Watchdog caught collective)"
+    r"|(?=(?:CUDA|cuDNN|cuDNN Frontend|cuFFT|NCCL) error(?: in)?: [\w/.]|CUDA out of memory\."
+    r"|Watchdog caught collective)"
+)
+# XLA's own status, copied without the exception that carried it.
+_STATUS = re.compile(r"[\s`*]{0,12}(?=(?:INTERNAL|UNKNOWN|UNIMPLEMENTED|FAILED_PRECONDITION|RESOURCE_EXHAUSTED): \w)")
+_LAST_FRAME = re.compile(
+    r'torch/nn/functional\.py",line[0-9]{1,6},in'
+    r"(conv(?:_transpose)?[123]d|(?:batch|layer|group|instance)_norm|linear|embedding|grid_sample|ctc_loss)"
+    r'(?:(?!File").){0,300}?RuntimeError:'
 )
 _ON_TOPIC = re.compile(
     r"cudnn|conv(?!er)|cuda|cublas|cufft|cusolver|nccl|blas|engine|algorithm|dnn|rnn|attention|gpu|OOM"
@@ -94,6 +102,11 @@ def _warning(paste: Paste) -> Failure | None:
     return None
 
 
+def failing_call(paste: Paste) -> str | None:
+    """Return the function of PyTorch in which a traceback ends."""
+    return found[1] if (found := _LAST_FRAME.search(paste.packed)) else None
+
+
 def find_failure(paste: Paste) -> Failure | None:
     """Return the first error about the GPU, since later ones are its echo. Any exception counts before a warning."""
     raised = _exceptions(paste, _EXCEPTION)
@@ -103,5 +116,6 @@ def find_failure(paste: Paste) -> Failure | None:
         if not _ECHO.match(each.title)
     ]
     plain = [each for each in raised if each in errors][::-1]
-    others = (*plain, _warning(paste), *errors, *raised)
+    statuses = (Failure("exception", "RuntimeError", message) for _, message in _starting_with(paste, _STATUS))
+    others = (*plain, _warning(paste), *errors, *raised, *statuses)
     return next(filter(is_about_the_gpu, errors), None) or _signal(paste) or next(filter(None, others), None)

@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from minrepro.logs import reporter
 from minrepro.logs.diagnosis import diagnose
 from minrepro.logs.diagnosis.base import Certainty, Diagnosis, Evidence
-from minrepro.logs.failures import find_failure, is_about_the_gpu
+from minrepro.logs.failures import failing_call, find_failure, is_about_the_gpu
 from minrepro.logs.formats import read_all
 from minrepro.logs.limits import MAX_OPERATIONS
 from minrepro.logs.operations.base import Operation
 from minrepro.logs.operations.convolution import LoggedConvolution
 from minrepro.logs.paste import Paste, tidied
+from minrepro.logs.regression import Regression, find_regression
 from minrepro.logs.versions import versions
 from minrepro.model.errors import UsageError
 from minrepro.model.failure import Failure
@@ -34,6 +35,9 @@ class Log:
     holds_a_script: bool
     is_outdated: bool
     can_record: bool
+    is_on_windows: bool
+    failing_call: str | None
+    regression: Regression | None
 
     @property
     def findings(self) -> tuple[Note, ...]:
@@ -103,4 +107,7 @@ def read_log(text: str) -> Log:
         reporter.holds_a_script(paste),
         reporter.is_outdated(paste, environment, framework),
         reporter.can_record(paste, environment, framework),
+        reporter.is_on_windows(paste),
+        failing_call(paste),
+        find_regression(paste.distinct_lines, environment, framework),
     )

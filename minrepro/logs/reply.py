@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from minrepro.logs.diagnosis.base import Certainty
 from minrepro.logs.reader import Log
+from minrepro.logs.regression import Regression
 from minrepro.model.report import Verdict
 
 SIGNATURE = (
@@ -21,6 +22,9 @@ _VERSION_COMMANDS = {
         '`python -c "import tensorflow as tf; print(tf.__version__, tf.sysconfig.get_build_info())"` and `nvidia-smi`'
     ),
 }
+# `get_build_info` came with 2.3.
+_OLD_TENSORFLOW_COMMAND = '`python -c "import tensorflow as tf; print(tf.__version__)"` and `nvidia-smi`'
+_SPELLINGS = {"cuda": "CUDA", "cudnn": "cuDNN", "nccl": "NCCL", "python": "Python"}
 _SIZES: tuple[str, ...] = (
     "batch",
     "in_channels",
@@ -75,28 +79,60 @@ def _about_script(log: Log, rebuilt: Rebuilt) -> Iterator[str]:
         yield from filter(None, [rebuilt.script])
 
 
+def _about_regression(regression: Regression, has_cause: bool) -> str:
+    package = _SPELLINGS.get(regression.package or "", regression.package)
+    works = f"{package} {regression.works}" if package else regression.works
+    if has_cause:
+        return f"Until then you can stay on {works}, which you say works."
+    said = f"You say that it works with {works}" + (f" and fails with {regression.fails}" if regression.fails else "")
+    if regression.works_in_a_later_release:
+        return f"{said}, so it may have been fixed since. Use the later release if you can."
+    return f"{said}. That points to a change between releases, and {regression.works} is a way around it for now."
+
+
+def _about_environment(log: Log) -> Iterator[str]:
+    own = {log.framework, f"{log.framework}lib"}
+    told = log.regression is not None and log.regression.fails is not None and log.regression.package in {*own, None}
+    has_gpu = "gpu" in log.environment
+    if told or own & log.environment.keys():
+        if not has_gpu:
+            yield "the GPU model: the output of `nvidia-smi`"
+        return
+    names = "the framework's version" if has_gpu else "the framework's version and the GPU model"
+    is_old_tensorflow = log.framework == "tensorflow" and log.is_outdated
+    command = _OLD_TENSORFLOW_COMMAND if is_old_tensorflow else _VERSION_COMMANDS.get(log.framework or "")
+    yield f"{names}: the output of {command}" if command else names
+
+
+def _about_current_release(log: Log, has_script: bool) -> str:
+    request = "whether it also happens with the framework's current release"
+    if log.framework == "tensorflow" and log.is_on_windows:
+        request += " (under WSL2: after 2.10, TensorFlow has no GPU support on Windows itself)"
+    return f"{request}. The script above is written for that release, and is a quick test" if has_script else request
+
+
 def _requests(log: Log, rebuilt: Rebuilt | None, install: str | None) -> Iterator[str]:
     guesses = [each for each in log.diagnoses if each.certainty is not Certainty.HARMLESS]
     if log.failure is None and not log.operations and not guesses:
         yield "the whole error message, with its traceback"
     yield from (each.request for each in guesses if each.request)
-    lacking = {
-        "the framework's version": not {log.framework, f"{log.framework}lib"} & log.environment.keys(),
-        "the GPU model": "gpu" not in log.environment,
-    }
-    if names := [name for name, is_lacking in lacking.items() if is_lacking]:
-        command = _VERSION_COMMANDS.get(log.framework or "") if names[0] != "the GPU model" else None
-        yield f"{' and '.join(names)}" + (
-            f": the output of {command or '`nvidia-smi`'}" if command or len(names) == 1 else ""
-        )
-    if log.is_outdated:
-        yield "whether it also happens with the framework's current release"
-    if rebuilt is not None and rebuilt.script and not _lacks_sizes(log):
-        yield "whether the script above fails on your machine too"
+    yield from _about_environment(log)
+    has_script = rebuilt is not None and bool(rebuilt.script) and not _lacks_sizes(log)
+    # The scripts need eager execution, which TensorFlow 1 does not start in.
+    needs_upgrade = (
+        log.framework == "tensorflow" and log.is_outdated and not log.environment.get("tensorflow", "").startswith("2.")
+    )
+    if log.is_outdated and not (log.regression and log.regression.works_in_a_later_release):
+        yield _about_current_release(log, has_script and needs_upgrade)
+    if has_script:
+        if not needs_upgrade:
+            yield "whether the script above fails on your machine too"
     elif log.holds_a_script or any(not each.is_about_the_op for each in guesses) or not (log.failure or log.operations):
         return
     elif log.can_record and install is not None:
         yield _RECORDING.format(install)
+    elif log.failing_call:
+        yield f"a short script that fails, or else the shapes and dtypes of the inputs of `{log.failing_call}`"
     else:
         yield "a short script that fails, or else the layer at which it does, with the shapes and dtypes of its inputs"
 
@@ -114,12 +150,16 @@ def reply_text(log: Log, rebuilt: Rebuilt | None, install: str | None) -> str:
     said = [each.text for each in log.diagnoses if each.certainty < Certainty.GUESS or not is_reproduced]
     harmless = [each.text for each in log.diagnoses if each.certainty is Certainty.HARMLESS and each.text in said]
     said = [text for text in said if text not in harmless]
+    if log.regression:
+        said.append(_about_regression(log.regression, log.has_cause))
     if not said and not script and not is_settled:
         said = [
             "The text does not show the cause yet."
             if log.failure is None
             else "This error does not say by itself what caused it."
         ]
+    if log.failing_call and not log.diagnoses and not script and not is_settled:
+        said.append(f"The traceback ends in `{log.failing_call}`, but the fault may be that of an earlier call.")
     if log.holds_a_script and not is_settled and not script:
         said.append("Your script gives us what we need to try it.")
     parts = [*script, *said] if is_reproduced else [*said, *script]

@@ -11,7 +11,7 @@ from minrepro.model.cuda import is_older
 # JAX's older logs name TensorFlow's source folders, and PyTorch is often installed beside another framework.
 _SIGNS = {
     "torch": (
-        r"packages/?torch|(?<![a-z])torch[./](?:nn|cuda|autograd|_dynamo|distributed|OutOf|backends)|aten/src|c10::"
+        r"packages/?torch|(?<![a-z])torch[./](?:nn|cuda|autograd|_dynamo|distributed|csrc|OutOf|backends)|aten/src|c10::"
         r"|ProcessGroupNCCL|RuntimeError:(?:cuDNN|CUDA)error:"
     ),
     "jax": (
@@ -27,9 +27,11 @@ _OLDEST = {"torch": "2.4", "jax": "0.4.30", "tensorflow": "2.16", "python": "3.1
 _OLD_TENSORFLOW = re.compile(
     r"seeabovefortraceback|\[\[Node:|ThenRnn|Blas\w?GEMM(?:Batched)?launchfailed|tensorflow_core/"
 )
-_NOT_LINUX = re.compile(
+_OLD_JAX = "external/org_tensorflow/"  # from before XLA had a repository of its own
+_WINDOWS = re.compile(
     r"(?<![\w/])[C-Z]:[\\/]{1,2}[\w ]|\\site-packages|Lib/site-packages|\.dll\b|WinError"
-    r"|Windows ?(?:1[01]|[78]|Server)|macOS|win32"
+    r"|[Ww]indows ?(?:1[01]|[78]|Server)|win32"
+    r'|File "[~.]{1,2}[\\\t]|Built on \w{1,40}:\d\d:\d\d_\w{1,30}_Time_'  # a relative path, and nvcc's banner there
 )
 _NOT_PYTHON = re.compile(r"libtorch-|LibTorch|DJL|\.jl\b|onnxruntime|\[TRT\]|tch-rs")
 _IMPORT = re.compile(r"(?:>>> |In \[\d{1,5}\]: )?(?:import|from) (?:torch|jax|tensorflow|keras|flax|transformers)\b")
@@ -51,19 +53,29 @@ def holds_a_script(paste: Paste) -> bool:
     )
 
 
+def _python(paste: Paste, versions: Mapping[str, str]) -> str | None:
+    in_path = re.search(r"python([23]\.[0-9]{1,2})/", paste.packed)
+    return versions.get("python") or (in_path[1] if in_path else None)
+
+
+def is_on_windows(paste: Paste) -> bool:
+    return bool(_WINDOWS.search(paste.text)) and not re.search(r"WSL|/(?:site|dist)-packages/.{0,200}\.so", paste.text)
+
+
 def is_outdated(paste: Paste, versions: Mapping[str, str], framework: str | None) -> bool:
     """Say whether the framework is older than any that minrepro can trace."""
     if framework is not None and framework in versions:
         return is_older(versions[framework], _OLDEST[framework])
+    if framework is not None and (is_older(_python(paste, versions), "3.8") or is_older(versions.get("cudnn"), "8")):
+        return True  # no later release runs with these
+    if framework == "jax":
+        return _OLD_JAX in paste.packed
     return framework == "tensorflow" and _OLD_TENSORFLOW.search(paste.packed) is not None
 
 
 def can_record(paste: Paste, versions: Mapping[str, str], framework: str | None) -> bool:
-    in_path = re.search(r"python([23]\.[0-9]{1,2})/", paste.packed)
-    python = versions.get("python") or (in_path and in_path[1])
-    is_elsewhere = _NOT_LINUX.search(paste.text) and not re.search(
-        "WSL|/(?:site|dist)-packages/.{0,200}\\.so", paste.text
-    )
+    python = _python(paste, versions)
+    is_elsewhere = is_on_windows(paste) or "macOS" in paste.text
     fails_at_import = re.search(r"ImportError|ModuleNotFoundError", paste.packed)
     is_supported = not (is_elsewhere or _NOT_PYTHON.search(paste.text) or is_older(python, _OLDEST["python"]))
     return (

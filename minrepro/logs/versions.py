@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from minrepro.logs.paste import Paste
+from minrepro.logs.regression import statements
 from minrepro.model.cuda import cudnn_release
 
 _NUMBER = r"[0-9]{1,4}(?:\.[0-9]{1,5}){1,3}(?:(?:\.?dev|-?rc|a|b)[0-9]{1,8})?(?:\+[a-z0-9.]{0,19}[a-z0-9])?"
@@ -44,7 +45,7 @@ _TELLING = {
     "python": (rf"(?i:python version){_FIELD}(?:[Pp]ython ?)?({_NUMBER})",),
 }
 _BOTH = re.compile(rf"CUDA ?/ ?cuDNN(?: version)?{_FIELD}([^\n]{{1,120}})", re.IGNORECASE)
-_CUDNN_NUMBER = re.compile(r"[Cc]uDNN \(v([0-9]{4,5})\b|(?i:cudnn version):? ([0-9]{4,5})\b")
+_CUDNN_NUMBER = re.compile(r"[Cc]uDNN \(v([0-9]{4,5})\b|(?i:cudnn[ .]version)(?:\(\)`?)?:?\s([0-9]{4,5})\b")
 _CUDNN_WHEEL = re.compile(rf"nvidia[-_]cudnn[-_]cu([0-9]{{2}}){_BETWEEN}({_NUMBER})")
 _NAME = r"([A-Za-z0-9][A-Za-z0-9. -]{0,70}?)"
 _GPU_FIELDS = (
@@ -65,8 +66,20 @@ _GPU_MODEL = re.compile(
 )
 
 
+def _about_the_failing_release(line: str) -> str:
+    """A release that works is not the environment of the failure."""
+    for said in list(statements(line)):
+        if said.works:
+            line = re.sub(rf"(?<![0-9.]){re.escape(said.works)}(?!\.?[0-9])", "", line)
+        if said.package and said.fails:
+            line += f" ({said.package} {said.fails})"
+    return line
+
+
 def _text(paste: Paste) -> str:
-    lines = (line.strip() for line in paste.lines if not line.startswith("i! ") or "deviceName" in line)
+    kept = (line for line in paste.distinct_lines if not line.startswith("i! ") or "deviceName" in line)
+    tidy = {line: _about_the_failing_release(line.strip()) for line in kept}
+    lines = (tidy[line] for line in paste.lines if line in tidy)
     text = _HEADING.sub(r"\1: ", "\n".join(lines))
     return "\n".join(dict.fromkeys(_NO_FACT.sub("", text).split("\n")))
 

@@ -10,6 +10,7 @@ _RULES = (
     known.version_bugs,
     run.kernel_assertions,
     installation.architecture,
+    installation.generation,
     installation.cudnn_versions,
     installation.cudnn_wheels,
     installation.libraries,

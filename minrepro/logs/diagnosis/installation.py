@@ -24,6 +24,10 @@ _BY_NAME = {
     r"\bG?B[23]00": (10, 0),
     r"\bG?H[128]00|\bH20\b": (9, 0),
 }
+_AMPERE_OR_LATER = (
+    r"RTX ?(?:[345]0[5-9]0|A[2-6][05]00)|\b(?:A[18]00|A[2-6][05]00|A10G?|A[34]0|L4|L40S?|G?[HB][1238]00)\b"
+)
+_FIRST_WITH_CUDA_11 = {"torch": "1.7", "tensorflow": "2.4"}
 _OTHER_COPY = "Look for another copy on `LD_LIBRARY_PATH`, and run again without that variable"
 
 
@@ -75,6 +79,32 @@ def architecture(evidence: Evidence) -> Iterator[Diagnosis]:
         yield Diagnosis(
             f"{text} Install a build for {f'CUDA {needed} or later' if needed else 'a newer CUDA'}.", certainty
         )
+
+
+def generation(evidence: Evidence) -> Iterator[Diagnosis]:
+    """A GPU and a build that are years apart fail in a library, with no word about architectures."""
+    name = evidence.framework or ""
+    version = evidence.versions.get(name, "")
+    # NVIDIA's own builds of the old releases, and those from source, may use a later CUDA.
+    is_for_cuda_10 = is_older(version, _FIRST_WITH_CUDA_11.get(name)) and not re.search(r"\+(?!cu(9|10))|a0", version)
+    cuda = evidence.versions.get("cuda")
+    if evidence.find(r"sm_3[0-9]?doesnotsupport"):
+        text = (
+            "The error names `sm_3`, so this is a Kepler GPU (compute capability 3.x), which is too old for this call. "
+            "CUDA 12 has dropped these GPUs, so upgrading will not help: use a newer GPU, or an older release."
+        )
+        yield Diagnosis(text, evidence.cause_if("sm_3"))
+    elif (
+        is_for_cuda_10
+        and is_older(cuda, FIRST_CUDA[8])
+        and re.search(_AMPERE_OR_LATER, evidence.versions.get("gpu", ""))
+        and _capability(evidence) is None
+    ):
+        text = (
+            f"This GPU is newer than CUDA {cuda}, whose cuBLAS and cuDNN do not support it, and {name} {version} is "
+            "from before CUDA 11. Install a release that is built for a CUDA which supports the GPU."
+        )
+        yield Diagnosis(text, evidence.cause_if(r"blas|dnn|conv|kernel image"))
 
 
 def cudnn_versions(evidence: Evidence) -> Iterator[Diagnosis]:

@@ -40,6 +40,20 @@ _OUT_OF_MEMORY = (
 _ON_CHIP = (
     r"[Ss]haredmemory(?:sizelimitexceeded:requested|,Required:)([0-9]{1,9}),(?:available|Hardwarelimit):([0-9]{1,6})"
 )
+_NO_ROOM_FOR_A_HANDLE = (
+    r"(?:create(?:cublas|cudnn)handle:\w{5,6}_STATUS_ALLOC_FAILED|STATUS_ALLOC_FAILEDwhencalling`?cublasCreate)"
+)
+# What CUDA may answer NCCL. Only these words are quoted, since the text is a stranger's.
+_CUDA_ANSWERS = (
+    "unknown error",
+    "initialization error",
+    "invalid argument",
+    "invalid device ordinal",
+    "invalid device function",
+    "operation not supported",
+    "system not yet initialized",
+    "peer access is not supported between these two devices",
+)
 _JOB_DEVICE = re.compile(r"/job:(ps|worker|chief|master)/(?:replica:\d{1,5}/)?task:\d{1,5}/(?:device:GPU|gpu):([0-9])")
 _ROOM_FOR_A_HANDLE = 1 << 30
 _SIZE = r"([0-9]{1,5}(?:\.[0-9]{1,2})?)([KMG])iB"
@@ -115,8 +129,31 @@ def memory(evidence: Evidence) -> Iterator[Diagnosis]:
             "or use fewer loader workers."
         )
         yield Diagnosis(text, evidence.cause_if("shared memory|shm|bus error|worker"), "memory")
-    if evidence.find(_OUT_OF_MEMORY):
+    if evidence.find(_NO_ROOM_FOR_A_HANDLE) and not evidence.find(r"[Oo]utofmemory|OUT_OF_MEMORY|OOMwhen"):
+        text = (
+            "The GPU had no memory left when cuBLAS or cuDNN tried to start. Check with `nvidia-smi` whether another "
+            "process, such as an earlier run, still holds it, and end that one."
+        ) + _GROW.get(evidence.framework or "", "")
+        if evidence.framework == "torch":
+            text += " If there is none, use a smaller batch."
+        yield Diagnosis(text, evidence.cause_if(r"ALLOC|dnn|blas|algorithm"), "memory")
+    elif evidence.find(_OUT_OF_MEMORY):
         yield _out_of_memory(evidence, title)
+
+
+def _nccl_summary(evidence: Evidence) -> Diagnosis:
+    for answer in _CUDA_ANSWERS:
+        if evidence.find(rf"Cudafailure[0-9]{{0,3}}'{answer.replace(' ', '')}'"):
+            text = (
+                f'NCCL only passes this on: one of its own calls of CUDA failed with "{answer}". So look at the '
+                "driver and at how the processes get their GPUs, before the network or the model."
+            )
+            return Diagnosis(text, Certainty.GUESS, "echo", "whether the same job runs on one GPU without NCCL")
+    text = "This error of NCCL is only a summary. The cause is in the `NCCL WARN` lines of its own log."
+    if evidence.find("unhandledsystemerror"):
+        text += " It is often the network interface (`NCCL_SOCKET_IFNAME`), or a container's small `/dev/shm`."
+    request = "the `NCCL WARN` lines of every node, from a run with `NCCL_DEBUG=INFO`"
+    return Diagnosis(text, Certainty.GUESS, "echo", None if evidence.find("[0-9]NCCLWARN") else request)
 
 
 def collectives(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -137,11 +174,7 @@ def collectives(evidence: Evidence) -> Iterator[Diagnosis]:
         )
         yield Diagnosis(text, Certainty.CAUSE, "usage")
     elif evidence.find("NCCLerror.{0,200}?(?:unhandled(?:system|cuda)error|internalerror|invalidusage)"):
-        text = "This error of NCCL is only a summary. The cause is in the `NCCL WARN` lines of its own log."
-        if evidence.find("unhandledsystemerror"):
-            text += " It is often the network interface (`NCCL_SOCKET_IFNAME`), or a container's small `/dev/shm`."
-        request = "the `NCCL WARN` lines of every node, from a run with `NCCL_DEBUG=INFO`"
-        yield Diagnosis(text, Certainty.GUESS, "echo", None if evidence.find("[0-9]NCCLWARN") else request)
+        yield _nccl_summary(evidence)
 
 
 def late_error(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -207,14 +240,16 @@ def handles(evidence: Evidence) -> Iterator[Diagnosis]:
             "libraries do not suit each other or this machine."
         )
         yield Diagnosis(f"{text} {cure}", Certainty.GUESS)
-    elif evidence.find("DNNlibraryisnotfound|DNNlibraryinitializationfailed|NoDNNinstreamexecutor"):
+    elif evidence.find("DNNlibraryisnotfound|DNNlibraryinitializationfailed|NoDNNinstreamexecutor") or (
+        evidence.find("dnn!=nullptr") and not evidence.find("[Cc]ouldnotcreatecudnnhandle")
+    ):
         text = "cuDNN did not start. It is missing, does not match the framework's build, or found the GPU full."
         request = "the lines above the error, from a run with `TF_CPP_MIN_LOG_LEVEL=0`, which say which of these it is"
         yield Diagnosis(f"{text} {cure}", Certainty.GUESS, request=request)
     elif evidence.find("[Cc]ouldnotcreatecudnnhandle|cuDNNfailedtoinitialize|error:CUDNN_STATUS_NOT_INITIALIZED"):
         text = (
             "cuDNN could not create its handle. That is usually no fault of the op: the GPU is full, or cuDNN does "
-            "not match the driver."
+            "not match the driver or the framework's build."
         )
         yield Diagnosis(f"{text} {cure}", Certainty.GUESS)
     elif evidence.find("[Ff]ailedtocreatecublashandle|CUBLAS_STATUS_NOT_INITIALIZED|withoutBLASsupport|NoBLASsupport"):
