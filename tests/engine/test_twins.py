@@ -15,11 +15,11 @@ class WithTwin(Sizes):
         return [Twin("elsewhere", lambda size: size + ELSEWHERE)]
 
 
-def minimized(fails_elsewhere, threads):
+def minimized(fails_elsewhere, threads, subject=None):
     def behave(size, *_):
         return fails_elsewhere(size - ELSEWHERE) if size >= ELSEWHERE else size >= 2
 
-    oracle = oracle_on(behave, threads, subject=WithTwin())
+    oracle = oracle_on(behave, threads, subject=subject or WithTwin())
     result = minimize(find_failing([Guess("all of it", 20)], oracle), oracle, wrapping(), lambda size: None)
     assert result.delivered.holds
     twins = [size_in(script) - ELSEWHERE for script, _ in oracle.trials.runner.ran if size_in(script) >= ELSEWHERE]
@@ -36,3 +36,11 @@ def test_nonsense_that_raises_the_same_text_is_given_up(threads):
 
 def test_a_twin_that_the_original_fails_too_has_no_vote(threads):
     assert minimized(lambda size: True, threads) == (2, [2, 20])
+
+
+def test_a_twin_that_only_a_small_case_can_afford_overrules_another(threads):
+    class AlsoOnTheCpu(WithTwin):
+        def twins(self, case):
+            return [Twin("on the CPU", lambda size: 0), *super().twins(case)] if case < 10 else super().twins(case)
+
+    assert minimized(lambda size: size < 9, threads, AlsoOnTheCpu())[0] == 2

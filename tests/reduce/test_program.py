@@ -115,6 +115,33 @@ def test_finds_the_exact_boundary(threshold):
     assert best.inputs["x"].shape == (threshold,)
 
 
+@pytest.mark.parametrize(("threshold", "near"), [(65536, {65536, 65535, 65472}), (65537, {65537, 65536})])
+def test_a_limit_at_a_power_of_two_needs_no_bisection(threshold, near):
+    program, tried = one_call("op", x=(81920,)), []
+
+    def fails(candidate):
+        tried.append(candidate.inputs["x"].elements)
+        return tried[-1] >= threshold
+
+    search = Search(problem_of(program, fails), next(all_size_parameters(program, Rules())))
+    search.lower(*search.sizes)
+    assert {size for size in tried if size > 16} - {32768} == near
+
+
+def test_a_change_of_values_does_not_repeat_the_search_of_pairs():
+    program = one_call("op", x=(5, 7, 9)).map_inputs(lambda tensor: replace(tensor, values=Values("normal")))
+    on_zeros = []
+
+    def fails(candidate):
+        x = candidate.inputs["x"]
+        if x.values.kind == "zeros":
+            on_zeros.append(x.shape)
+        return x.shape == (5, 7, 9)
+
+    assert reduced(program, fails).inputs["x"] == Tensor((5, 7, 9))
+    assert (5, 7, 8) in on_zeros and (5, 6, 8) not in on_zeros
+
+
 def test_all_axes_but_the_largest_go_in_one_step():
     program = one_call("op", x=(3, 81920, 80, 5))
     tried = []

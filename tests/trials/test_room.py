@@ -5,6 +5,7 @@ import sys
 
 import psutil
 import pytest
+from helpers import wait_until
 
 from minrepro.model.budget import Budget
 from minrepro.model.script import Script
@@ -13,7 +14,7 @@ from minrepro.trials.local import LocalRunner
 from minrepro.trials.outcome import Isolation
 from minrepro.trials.places import Place
 from minrepro.trials.prestart import Hint
-from minrepro.trials.room import Room
+from minrepro.trials.room import Room, TensorMemory
 
 
 @pytest.fixture
@@ -103,3 +104,19 @@ def test_the_limits_of_control_groups(membership, files, tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "ROOT", tmp_path)
     monkeypatch.setattr(cgroups, "MEMBERSHIP", tmp_path / "membership")
     assert (list(cgroups.memory_left()), list(cgroups.cpu_limits())) == ([400], [3])
+
+
+def test_a_large_trial_is_not_overtaken_by_later_ones(threads):
+    memory, order = TensorMemory(10), []
+
+    def run(name, size):
+        with memory.taken(size):
+            order.append(name)
+
+    with memory.taken(6):
+        large = threads.start(run, "large", 8)
+        wait_until(lambda: len(memory._queue) == 1)
+        small = threads.start(run, "small", 3)
+        wait_until(lambda: len(memory._queue) == 2 or order)
+    large.result(), small.result()
+    assert order == ["large", "small"]
