@@ -17,8 +17,9 @@ class Wording(enum.Enum):
         r"|does not require grad|only (defined )?for scalar|not have been used in the graph|leaf Variable"
         r"|same device|to be on \w+,? but|device type tensor to numpy|Input type \(.*\) and weight type"
         r"|grad requires real|single memory location|carry output must have equal types|divisible by"
-        r"|finished reduction in the prior|output of CUDAGraphs that has been overwritten|when stream is capturing"
-        r"|during (CUDA graph )?capture|Recomputed values for"
+        r"|finished reduction in the prior|output of CUDAGraphs that has been overwritten|Recomputed values for"
+        # Under XLA's own status, the capture is one that XLA or cuDNN began.
+        r"|^(?!.*(?-i:INTERNAL)).*(when stream is capturing|during (CUDA graph )?capture)"
     )
     KERNEL_CHECK = r"device-side assert"
     INTERNAL = (

@@ -66,3 +66,15 @@ def test_noise_gets_no_condition():
         return q["batch"] == 200 or random.Random(str(q)).random() < 0.5
 
     assert condition_of(rule, attention(200, 1, 8, 16)) is None
+
+
+def test_a_narrow_claim_names_what_was_varied():
+    call = program("conv2d", input=(300, 6, 20, 24), weight=(10, 6, 3, 3))
+    space = space_around(call, call, framework_named("torch"))
+    own = space.quantities(space.start)
+
+    def rule(q):
+        is_usual = all(q[name] == own[name] for name in own if name not in ("batch", *space.derived))
+        return is_usual or random.Random(str(q)).random() < 0.5
+
+    assert condition_of(rule, call).text.startswith("With all but batch as in your call, it fails at every size")

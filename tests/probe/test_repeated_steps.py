@@ -89,3 +89,15 @@ def test_skipping_changes_no_loss(device, tmp_path):
     assert plain.returncode == 0, plain.stderr
     assert (traced.status, traced.stdout) == (0, plain.stdout), traced.stderr
     assert "tracer met a problem" not in traced.stderr
+
+
+@on_each_device
+def test_a_new_result_is_not_taken_for_a_skipped_one_whose_memory_it_got(device, tmp_path):
+    body = """
+        wide = y.repeat(64, 64, 1)
+        loss = sum(wide.cos().sum().detach() for _ in range(8)) + y.sum()
+        if step == 30:
+            torch.dot(wide.exp(), wide.tanh())
+    """
+    origins = run_source(tmp_path, training(device, body)).report["incident"]["origins"]
+    assert [origin.split()[4] for origin in origins] == ["exp", "tanh"]

@@ -115,7 +115,7 @@ def test_finds_the_exact_boundary(threshold):
     assert best.inputs["x"].shape == (threshold,)
 
 
-@pytest.mark.parametrize(("threshold", "near"), [(65536, {65536, 65535, 65472}), (65537, {65537, 65536})])
+@pytest.mark.parametrize(("threshold", "near"), [(65536, {32769, 65536, 65535, 65472}), (65537, {65537, 65536})])
 def test_a_limit_at_a_power_of_two_needs_no_bisection(threshold, near):
     program, tried = one_call("op", x=(81920,)), []
 

@@ -16,6 +16,7 @@ Run = Callable[[Sequence[Point]], list[bool | None]]
 _REACH = 3  # a size is tried up to this many times the user's
 _EXPLORING_ROUNDS, _BATCH = 12, 16
 _FORETOLD, _FEWEST_FORETOLD = 48, 8
+_FORETOLD_PER_TERM = 4  # a long formula can fit a few calls by chance
 _IMAGINED_STEPS = 1200
 _MOST_ROUNDS = 14
 _STRESSES = 12
@@ -41,6 +42,7 @@ class Finding:
     tested: int
     agreed: int
     held: Quantities  # what was the same in all of them
+    varied: Sequence[str]
 
 
 def changed(point: Point, **values: int | str | bool) -> Point:
@@ -200,10 +202,11 @@ class Experiments:
         known = [self.outcomes[point] == side for point, side in said.items() if self.outcomes.get(point) is not None]
         return len(known), sum(known)
 
-    def _constants(self) -> Quantities:
+    def _held_and_varied(self) -> tuple[Quantities, list[str]]:
         first, *calls = (self._space.quantities(point) or {} for point in self.outcomes)
-        names = (name for name in first if name not in self._space.derived and self._held)
-        return {name: first[name] for name in names if all(call[name] == first[name] for call in calls)}
+        names = [name for name in first if name not in self._space.derived and self._held]
+        varied = [name for name in names if any(call[name] != first[name] for call in calls)]
+        return {name: first[name] for name in names if name not in varied}, varied
 
     def find(self, small: Point) -> Finding | None:
         """Return the first formula that foretells a whole batch of new calls."""
@@ -218,10 +221,11 @@ class Experiments:
                 calls = ((self._space.quantities(point) or {}, self.outcomes.get(point)) for point in telling)
                 if any(fails is not None and formulas[0].holds(call) != fails for call, fails in calls):
                     continue
-            count = _FORETOLD if self._share_left() > 0.5 else 2 * _FEWEST_FORETOLD
+            fewest = max(_FEWEST_FORETOLD, _FORETOLD_PER_TERM * len(formulas[0].terms))
+            count = max(2 * fewest, _FORETOLD if self._share_left() > 0.5 else 0)
             tested, agreed = self._foretell(formulas[0], count)
-            if tested == agreed >= _FEWEST_FORETOLD:
-                return Finding(formulas[0], tested, agreed, self._constants())
+            if tested == agreed >= fewest:
+                return Finding(formulas[0], tested, agreed, *self._held_and_varied())
         return None
 
 

@@ -48,7 +48,7 @@ def _condition(found: Finding, calls: int) -> Condition:
     held = [str(Term((name,), "==", value)) for name, value in found.held.items()]
     if not held:
         return Condition(formula, f"It fails {when}.", found.tested, found.agreed, calls)
-    scope = ", ".join(held) if len(held) <= _MOST_HELD_IN_WORDS else "all else"
+    scope = ", ".join(held) if len(held) <= _MOST_HELD_IN_WORDS else f"all but {', '.join(found.varied)}"
     text = f"With {scope} as in your call, it fails {when}. No claim is made for other calls."
     return Condition(
         " and ".join([*held, *([f"({formula})"] if formula != "True" else [])]), text, found.tested, found.agreed, calls

@@ -59,7 +59,9 @@ def _storage_serial(tensor: Any) -> int:
         if _current_node() is not None:
             return 0
         storage = tensor.untyped_storage()
-        serial = (_adopted and _adopted.pop(storage.data_ptr(), 0)) or next(_serials)
+        skipped = _adopted.pop(storage.data_ptr(), 0) if _adopted else 0
+        # A new result at such an address has only been given the memory of a skipped call's.
+        serial = skipped if skipped and making[0] is None else next(_serials)
         known = _StorageRef(storage, _forget)
         known.address, known.serial, known.maker = address, serial, making[0]
         _storage_serials[address] = known
