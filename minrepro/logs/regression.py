@@ -85,7 +85,7 @@ def _in_clause(clause: str) -> Iterator[Regression]:
 
 def statements(line: str) -> Iterator[Regression]:
     if _HINT.search(line) and not _PRINTED.search(line):
-        prose = " ".join(re.sub(r"[`*]", "", line).replace("\u2019", "'").lower().split())
+        prose = " ".join(re.sub(r"[`*]|(?<=\w)\[[\w,-]{1,20}\](?===)", "", line).replace("\u2019", "'").lower().split())
         for sentence in _SENTENCE_END.split(prose):
             if not _DOUBT.search(sentence):
                 for clause in _CONTRAST.split(sentence):

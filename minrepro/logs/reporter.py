@@ -35,6 +35,10 @@ _WINDOWS = re.compile(
 )
 _NOT_PYTHON = re.compile(r"libtorch-|LibTorch|DJL|\.jl\b|onnxruntime|\[TRT\]|tch-rs")
 _IMPORT = re.compile(r"(?:>>> |In \[\d{1,5}\]: )?(?:import|from) (?:torch|jax|tensorflow|keras|flax|transformers)\b")
+_PRINTS_VERSIONS = re.compile(r"print_environment_info|__version__|get_build_info|collect_env|tf\.version\.")
+_LINKED_SCRIPT = re.compile(
+    r"(?i)(?:repro\w{0,8}|script)[^/]{0,20}https://(?:gist\.github|colab\.research\.google)\.com/"
+)
 
 
 def framework_of(paste: Paste, versions: Mapping[str, str]) -> str | None:
@@ -44,11 +48,12 @@ def framework_of(paste: Paste, versions: Mapping[str, str]) -> str | None:
 
 
 def holds_a_script(paste: Paste) -> bool:
-    """A traceback quotes imports too, and so does PyTorch's own snippet for a convolution."""
+    """A traceback quotes imports too, as do PyTorch's own snippet for a convolution and a check of the version."""
     lines = paste.lines
-    return any(
+    return bool(_LINKED_SCRIPT.search(paste.packed)) or any(
         _IMPORT.match(line.strip())
         and not re.search(r'File "|code snippet', " ".join(lines[max(index - 3, 0) : index]))
+        and not _PRINTS_VERSIONS.search(line)
         for index, line in enumerate(lines)
     )
 

@@ -1,5 +1,7 @@
 """The reply takes in what the reporter says, and claims no more than that."""
 
+import re
+
 import pytest
 from pastes import log_of
 
@@ -89,3 +91,34 @@ def test_the_release_that_works_is_not_the_environment():
 )
 def test_the_reply_follows_the_text(text, said, unsaid):
     assert said in reply_to(text) and unsaid not in reply_to(text)
+
+
+SPARSE = "RuntimeError: Unable to load cuSPARSE. Is it installed?\n"
+SYMBOL = "ImportError: /env/libcusparse.so.12: undefined symbol: __nvJitLinkComplete_12_4, version libnvJitLink.so.12\n"
+NO_BACK_END = "RuntimeError: No available kernel. Aborting execution.\n"
+FULL = "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1048576 bytes.\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "unsaid"),
+    [
+        (f"{SPARSE}We can't unset LD_LIBRARY_PATH here.", "folders first", "without that variable"),
+        (f"{SPARSE}It works with `jax[cuda12]==0.5.1`.", "jax 0.5.1", "Reinstall JAX"),
+        (f"{JAX}>>> import jax; jax.print_environment_info()", "a short script|recording", "Your script"),
+        (f"{TORCH}The repro is at https://gist.github.com/a/b", "Your script", "recording"),
+        (f"{SYMBOL}libnvJitLink.so.12 => /usr/local/cuda-12.2/lib64/libnvJitLink.so.12", "cuda-12.2`", "Look for"),
+        (
+            "XlaRuntimeError: INTERNAL: NCCL operation ncclGroupEnd() failed: unhandled cuda error",
+            "NCCL_DEBUG=INFO",
+            "shapes",
+        ),
+        (NO_BACK_END, "`UserWarning` lines", "shapes"),
+        (f"UserWarning: Flash attention kernel not used because:\n{NO_BACK_END}", "SDPBackend.MATH", "please post"),
+        ("failed to query event: CUDA_ERROR_ILLEGAL_ADDRESS", "invalid address", "traceback"),
+        (f"{FULL}But we have plenty of GPU memory.", "while the script runs", "smaller batch"),
+        (f"{FULL}I do not have enough memory.", "smaller batch", "please post"),
+    ],
+)
+def test_the_reply_fits_what_the_text_holds(text, said, unsaid):
+    reply = reply_to(text)
+    assert re.search(said, reply) and unsaid not in reply

@@ -20,6 +20,7 @@ _RULES = (
     run.memory,
     run.collectives,
     run.late_error,
+    run.attention_back_ends,
     run.missing_kernel,
     run.handles,
     run.refused_call,

@@ -28,7 +28,19 @@ _AMPERE_OR_LATER = (
     r"RTX ?(?:[345]0[5-9]0|A[2-6][05]00)|\b(?:A[18]00|A[2-6][05]00|A10G?|A[34]0|L4|L40S?|G?[HB][1238]00)\b"
 )
 _FIRST_WITH_CUDA_11 = {"torch": "1.7", "tensorflow": "2.4"}
-_OTHER_COPY = "Look for another copy on `LD_LIBRARY_PATH`, and run again without that variable"
+_NEEDS_THE_PATH = r"(?:cannot|can't|can\u2019t|unableto)(?:unset|clear|remove)`?\$?LD_LIBRARY_PATH"
+_FROM_A_TOOLKIT = r"lib(?:cu|nv|nccl)\w{1,30}\.so[.0-9]{0,12}=>(/usr/local/cuda[-.0-9]{0,8})/"
+
+
+def _other_copy(evidence: Evidence) -> str:
+    if evidence.find(_NEEDS_THE_PATH):
+        return (
+            "Another copy on `LD_LIBRARY_PATH` is the likely reason. Since you need that variable, put the wheels' "
+            "`site-packages/nvidia/*/lib` folders first in it"
+        )
+    if found := evidence.find(_FROM_A_TOOLKIT):
+        return f"`ldd` shows a library from `{found[1]}`. Take that toolkit off `LD_LIBRARY_PATH`"
+    return "Look for another copy on `LD_LIBRARY_PATH`, and run again without that variable"
 
 
 def _capability(evidence: Evidence) -> tuple[int, int] | None:
@@ -129,13 +141,14 @@ def cudnn_versions(evidence: Evidence) -> Iterator[Diagnosis]:
             evidence.find("SUBLIBRARY_VERSION_MISMATCH|cuDNNversionincompatibility")
             and len(versions.cudnn_wheels(evidence.paste)) < 2
         ):
-            yield Diagnosis(f"Parts of cuDNN from different versions were loaded. {_OTHER_COPY}.", Certainty.CAUSE)
+            text = f"Parts of cuDNN from different versions were loaded. {_other_copy(evidence)}."
+            yield Diagnosis(text, Certainty.CAUSE)
         return
     major, minor = compiled.split(".")[:2]
     needs = f"needs {major}.{minor} or a later {major}.x" if is_older(loaded, compiled) else f"was built for {compiled}"
     text = f"cuDNN {loaded} was loaded, but the framework {needs}."
-    cure = f"{_OTHER_COPY}. If there is none, install cuDNN {compiled}: another package may have replaced its wheel."
-    yield Diagnosis(f"{text} {cure}", evidence.cause_if(r"dnn|conv|algorithm|backend"))
+    cure = f"If that does not help, install cuDNN {compiled}: another package may have replaced its wheel."
+    yield Diagnosis(f"{text} {_other_copy(evidence)}. {cure}", evidence.cause_if(r"dnn|conv|algorithm|backend"))
 
 
 def cudnn_wheels(evidence: Evidence) -> Iterator[Diagnosis]:
@@ -162,14 +175,13 @@ def libraries(evidence: Evidence) -> Iterator[Diagnosis]:
     elif found := evidence.find(
         r"undefinedsymbol:_*(nvJitLink|cublasLt|cublas|cudnn|nccl|cuda|cusparse)\w{0,80}?(?:_(1[0-9])_([0-9]),|(?!\w))"
     ):
-        needs = f" (it needs {found[2]}.{found[3]} or later)" if found[2] else ""
+        needs = f" (it needs {found[2]}.{found[3]} or later)" if found[2] and not evidence.find(_FROM_A_TOOLKIT) else ""
         text = (
             f"A CUDA library could not be loaded, since the `{found[1]}` that was found is not the one it was built "
             f"for{needs}:"
         )
-        yield Diagnosis(
-            f"{text} the installation mixes versions. {_OTHER_COPY}, or reinstall in a fresh environment.", certainty
-        )
+        cure = f"{_other_copy(evidence)}, or reinstall in a fresh environment."
+        yield Diagnosis(f"{text} the installation mixes versions. {cure}", certainty)
     elif found := evidence.find(
         r"(?:Couldnotload(?:dynamic)?library'?|Unabletoloadanyof\{|(?:ImportError|OSError):)"
         r"((?:lib)?(?:cu(?:dnn|blas|dart|fft|rand|solver|sparse|pti)|nccl|nvrtc)(?:[a-zA-Z_]{0,30})(?:\.so(?:\.[0-9]{1,2})?|64_[0-9]{1,3}\.dll))"
@@ -188,12 +200,11 @@ def libraries(evidence: Evidence) -> Iterator[Diagnosis]:
             if found[1]
             else f"The {found[2]} that JAX has loaded is older than it needs."
         )
-        yield Diagnosis(
-            f"{text} Reinstall JAX with its CUDA extra. {_OTHER_COPY}.", evidence.cause_if(r"cu[a-z]{2,6}|backend")
-        )
+        text += "" if evidence.find(r"jax\[cuda1[0-9]\]") else " Reinstall JAX with its CUDA extra."
+        yield Diagnosis(f"{text} {_other_copy(evidence)}.", evidence.cause_if(r"cu[a-z]{2,6}|backend"))
     elif evidence.find("Couldnotloadsymbol|Cannotloadsymbol|SUBLIBRARY_LOADING_FAILED|undefinedsymbol:_ZN[0-9]cudnn"):
         text = "A part of cuDNN could not be loaded: the installation is incomplete, or mixes versions."
-        yield Diagnosis(f"{text} {_OTHER_COPY}.", certainty)
+        yield Diagnosis(f"{text} {_other_copy(evidence)}.", certainty)
 
 
 def toolkit(evidence: Evidence) -> Iterator[Diagnosis]:

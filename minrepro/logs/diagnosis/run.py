@@ -57,6 +57,7 @@ _CUDA_ANSWERS = (
 _JOB_DEVICE = re.compile(r"/job:(ps|worker|chief|master)/(?:replica:\d{1,5}/)?task:\d{1,5}/(?:device:GPU|gpu):([0-9])")
 _ROOM_FOR_A_HANDLE = 1 << 30
 _SIZE = r"([0-9]{1,5}(?:\.[0-9]{1,2})?)([KMG])iB"
+_SAID_TO_HAVE_ROOM = r"(?:I|[Ww]e|[Tt]here)(?:have|is)(?:enough|sufficient|plentyof)(?:free|GPU){0,2}(?:memory|VRAM)"
 _ROOM_TO_SPARE = 1.25  # an allocator rounds a request up
 _GROW = {
     "jax": " JAX takes most of the memory at its start, which `XLA_PYTHON_CLIENT_PREALLOCATE=false` prevents.",
@@ -96,7 +97,12 @@ def _out_of_memory(evidence: Evidence, title: str) -> Diagnosis:
             "Windows and WSL the host's own memory and page file."
         )
         return Diagnosis(text, Certainty.GUESS, "memory", "the output of `nvidia-smi` while the script runs")
-    if request and capacity and request.bytes > capacity:
+    is_beyond_the_card = request and capacity and request.bytes > capacity
+    if not is_beyond_the_card and evidence.find(_SAID_TO_HAVE_ROOM):
+        text += ". If the card looks free before the run, the job itself fills it, or two processes share it."
+        text += _GROW.get(evidence.framework or "", "")
+        return Diagnosis(text, Certainty.GUESS, "memory", "the output of `nvidia-smi` while the script runs")
+    if is_beyond_the_card and capacity:
         text += (
             f", which is more than the whole card has ({in_words(capacity)}). Freeing memory cannot help: check the "
             "shapes of the last call in the traceback, and give it smaller inputs."
@@ -173,15 +179,17 @@ def collectives(evidence: Evidence) -> Iterator[Diagnosis]:
             "collective."
         )
         yield Diagnosis(text, Certainty.CAUSE, "usage")
-    elif evidence.find("NCCLerror.{0,200}?(?:unhandled(?:system|cuda)error|internalerror|invalidusage)"):
+    elif evidence.find("NCCL(?:error|operation).{0,200}?(?:unhandled(?:system|cuda)error|internalerror|invalidusage)"):
         yield _nccl_summary(evidence)
 
 
 def late_error(evidence: Evidence) -> Iterator[Diagnosis]:
-    if evidence.failure is None or not is_sticky(evidence.failure.message):
+    message = evidence.failure.message if evidence.failure else ""
+    is_bad_access = evidence.find("CUDA_ERROR_(?:ILLEGAL|MISALIGNED)_ADDRESS")  # TensorFlow logs it, and aborts
+    if not is_sticky(message) and not is_bad_access:
         return
-    is_assertion = "assert" in evidence.failure.message
-    what = ""
+    is_assertion = "assert" in message
+    what = "A kernel has used an invalid address. " if is_bad_access else ""
     if is_assertion:
         what = "A kernel's own check has failed, most often on an index or a label that is out of range. "
     if re.search(r"(?<!passing)CUDA_LAUNCH_BLOCKING['\"\]]{0,2}=['\"]?1", evidence.paste.packed):
@@ -192,8 +200,22 @@ def late_error(evidence: Evidence) -> Iterator[Diagnosis]:
     text = (
         f"{what}This error is reported asynchronously: an earlier kernel caused it, and {noticer} has only noticed it."
     )
-    request = "the whole output of a run with `CUDA_LAUNCH_BLOCKING=1`, whose traceback names the call at fault"
+    request = "the whole output of a run with `CUDA_LAUNCH_BLOCKING=1`, "
+    request += "which stops at the kernel at fault" if is_bad_access else "whose traceback names the call at fault"
     yield Diagnosis(text, Certainty.GUESS, "echo", request)
+
+
+def attention_back_ends(evidence: Evidence) -> Iterator[Diagnosis]:
+    if evidence.find(r"Noavailablekernel\.Abortingexecution|Noviablebackendforscaled_dot_product_attention"):
+        text = (
+            "None of the back ends of `scaled_dot_product_attention` that are turned on accepts these inputs on this "
+            "device. The math back end accepts nearly all, so add `SDPBackend.MATH` to those that you allow."
+        )
+        if evidence.find("kernelnotusedbecause"):
+            yield Diagnosis(f"{text} The warnings above the error give each one's reason.", Certainty.CAUSE, "usage")
+        else:
+            request = "the `UserWarning` lines above the error, which give each back end's reason"
+            yield Diagnosis(text, Certainty.GUESS, "usage", request)
 
 
 def missing_kernel(evidence: Evidence) -> Iterator[Diagnosis]:
