@@ -22,9 +22,9 @@ def check(session: nox.Session) -> None:
 
 @nox.session
 def demo(session: nox.Session) -> None:
-    """Reduce a bundled script that crashes on the CPU."""
+    """Reduce a bundled script that hits a real gap of PyTorch on the CPU."""
     session.install("torch==2.13.0", "-e", ".")
-    session.run("minrepro", "run", "fixtures/cases/cpu/torch_codec/train.py")
+    session.run("minrepro", "run", "fixtures/cases/cpu/torch_gan/train.py")
 
 
 OLDEST = {

@@ -37,6 +37,12 @@ REFUSED = "The call is refused on the CPU too."
             "limit",
         ),
         (raised("index 7 is out of bounds for dimension 0"), Opinions(passes_as_is="on the CPU"), "usage", "own check"),
+        (
+            raised("INTERNAL: operation failed due to a previous error during capture"),
+            Opinions(passes_as_is="with XLA's attention"),
+            "library",
+            "XLA's attention",
+        ),
         (raised("derivative for aten::f is not implemented"), Opinions(), "unsupported", "limit"),
         (CRASH, Opinions(passes_as_is="with oneDNN off"), "library", "oneDNN off"),
         (CRASH, Opinions(rejection=REFUSED), "usage", "worth reporting too"),
