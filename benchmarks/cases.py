@@ -6,6 +6,7 @@ import argparse
 import json
 import shutil
 import statistics
+import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,9 +24,10 @@ def _summary(rows: list[dict], hardware: str) -> str:
         return text
     ratios = [row["seconds"] / row["floor"] for row in done]
     in_all = statistics.median(row["in_all"] / row["floor"] for row in done)
-    return (
+    return textwrap.fill(
         f"{text} The script takes a median of {statistics.median(ratios):.2f} floors, and at most 4 in"
-        f" {sum(ratio <= 4 for ratio in ratios)} cases. With the explanation, the median is {in_all:.2f}."
+        f" {sum(ratio <= 4 for ratio in ratios)} cases. With the explanation, the median is {in_all:.2f}.",
+        120,
     )
 
 

@@ -33,7 +33,8 @@ def minimize(fn: Callable[..., object], /, *args: object, **options: Any) -> Res
     """Call `fn(*args)` in a fresh process, and reduce its failure to a minimal script.
 
     The options are those of `minrepro run`: `out`, `python`, `jobs`, `budget` (in seconds), `match`, `nan`,
-    `compare`, `slow`, `hang` (in seconds), `sync` and `rerun`. Raises `UsageError` on bad input.
+    `compare`, `slow`, `hang` (in seconds), `sync`, `rerun`, `source`, `devices`, `fill_gpu` and `ray`. Raises
+    `UsageError` on bad input.
     """
     chosen = Options.from_keywords(options)
     if not callable(fn):

@@ -37,7 +37,7 @@ def _group(*options: Callable[[F], F]) -> Callable[[F], F]:
 
 watch_options: Callable[[Any], Any] = _group(
     click.option("--match", metavar="REGEX", help="The failure is a warning or log line like this."),
-    click.option("--nan", is_flag=True, help="The failure is a NaN or an infinity that reaches the loss or a weight."),
+    click.option("--nan", is_flag=True, help="The failure is a NaN or an infinity. Find the call that made it."),
     click.option(
         "--compare",
         type=click.Choice(["cpu", "eager"]),

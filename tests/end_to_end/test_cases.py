@@ -1,6 +1,7 @@
 """The fixture cases, end to end: the result fails alone, the same way, and is about as small as the best known."""
 
 import ast
+import functools
 import json
 import re
 import shutil
@@ -59,6 +60,19 @@ def shows_here(folder, work, case):
     return "hangs" in case or ends_as(python("train.py", *case["args"], cwd=work, env=case.get("env")), case)
 
 
+def field_text(report, path):
+    value = functools.reduce(lambda parent, key: (parent or {}).get(key), path.split("."), report)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def without_the_bug(done, case):
+    source = ast.unparse(ast.parse(done.code))  # the replacements are written for its quotes
+    for old, new in case["sound"].get("replace", {}).items():
+        source = source.replace(old, new)
+    (done.out / "sound.py").write_text(source)
+    return python("sound.py", cwd=done.out, env={**case.get("env", {}), **case["sound"].get("env", {})})
+
+
 def node_count(source):
     return sum(1 for _ in ast.walk(ast.parse(source)))
 
@@ -79,7 +93,8 @@ def test_case(folder, tmp_path):
     assert report["verified"]["failed"] == report["verified"]["runs"] >= 3
     assert case.get("any_size") or report["reduced"]["elements"] <= case.get("slack", 1.05) * case["best_elements"] + 16
     assert report["failure"]["op"]
-    assert re.fullmatch(case.get("report", {}).get("cause.kind", ".*"), report["cause"]["kind"])
+    for path, pattern in case.get("report", {}).items():
+        assert re.search(pattern, field_text(report, path)), path
     assert re.search(case.get("must_call", ""), done.code, re.IGNORECASE)
     assert node_count(done.code) <= 2 * node_count((folder / "best.py").read_text()) + 40
     issue = (done.out / "issue.md").read_text()
@@ -92,6 +107,8 @@ def test_case(folder, tmp_path):
         assert python("-m", "minrepro", "check", "repro.py", cwd=done.out).returncode == 1
     else:
         assert ends_as(done.rerun(), wanted)
+    if "sound" in case:
+        assert without_the_bug(done, case).returncode == 0
 
 
 @pytest.mark.unreliable
