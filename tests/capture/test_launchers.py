@@ -68,7 +68,13 @@ def assert_blames_the_pad(recording):
     assert "pad" in culprit.call.name and culprit.operands[0].tensor.shape == (4, 3, 9)
 
 
-@pytest.mark.parametrize("name", INSIDE_THE_SCRIPT)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name in ("spawn", "compile", "checkpoint") else name
+        for name in INSIDE_THE_SCRIPT
+    ],
+)
 def test_inside_the_script(name, tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + textwrap.dedent(INSIDE_THE_SCRIPT[name]))
     assert_blames_the_pad(recording_of("train.py", cwd=tmp_path))
@@ -79,7 +85,15 @@ def tool(name):
     return path if path.exists() else pytest.skip(f"{name} is not installed")
 
 
-@pytest.mark.parametrize("launcher", ["module", "console_script", "shell", "accelerate", "uv"])
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "module",
+        "shell",
+        "uv",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("console_script", "accelerate")),
+    ],
+)
 def test_started_by(launcher, tmp_path):
     (tmp_path / "train.py").write_text(PRELUDE + "open('runs', 'a').write('x')\nfail()")
     (tmp_path / "entry").write_text(f"#!{sys.executable}\nimport sys\nsys.path.append('.')\nimport train")
@@ -95,6 +109,7 @@ def test_started_by(launcher, tmp_path):
     assert (tmp_path / "runs").read_text() == "x"  # the user's command ran exactly once
 
 
+@pytest.mark.slow
 def test_only_rank_one_fails_under_torchrun(tmp_path):
     source = """
         import torch.distributed as dist
@@ -114,6 +129,7 @@ def test_only_rank_one_fails_under_torchrun(tmp_path):
     assert recording.rank == 1
 
 
+@pytest.mark.slow
 def test_an_interpreter_without_minrepro_and_a_library_of_its_own(tmp_path):
     import torch
 

@@ -26,6 +26,7 @@ def test_an_ordinary_notebook_reaches_its_last_cell(name, tmp_path):
     assert (tmp_path / "notes" / "sub").exists() == ("folder" in name)
 
 
+@pytest.mark.slow
 def test_magics_and_shell_escapes_run(tmp_path):
     (tmp_path / "sizes.py").write_text("WIDTH = 7")
     write_notebook(

@@ -38,6 +38,7 @@ def test_bad_input_is_one_message(tmp_path, content, cause):
     assert not done.out.exists()
 
 
+@pytest.mark.slow
 def test_a_log_without_an_error_takes_the_one_raised_here(tmp_path, monkeypatch):
     """This error is raised on the CPU too, so a card only has to be listed, and the script not to insist on it."""
     pytest.importorskip("jax")

@@ -59,6 +59,7 @@ def test_no_framework_in_the_interpreter(tmp_path):
     assert "torch is not installed in" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_error_that_was_survived_is_not_blamed_for_a_plain_one(tmp_path):
     source = """
         import torch

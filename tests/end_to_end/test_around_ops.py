@@ -36,9 +36,8 @@ def scale(x, out, stride, BLOCK: tl.constexpr):
 """
 
 
-@pytest.mark.parametrize(
-    "name", ["far_apart", *(pytest.param(name, marks=slow) for name in ("long_step", "long_jaxpr"))]
-)
+@slow
+@pytest.mark.parametrize("name", ["far_apart", "long_step", "long_jaxpr"])
 def test_a_long_step_is_sliced(name, reduce_op):
     assert reduce_op(REACH / f"{name}.py").size.ops <= 8
 

@@ -30,7 +30,7 @@ STATEMENTS = {
     "tensorflow_textlines": ["TF_ENABLE_ONEDNN_OPTS=1"],
     "tensorflow_wavenet": ["TF_ENABLE_ONEDNN_OPTS=1"],
 }
-QUICK = ("torch_codec", "jax_nowcast")  # run by default. TensorFlow's take over a minute each
+QUICK = ("torch_gan", "jax_nowcast")  # run by default. TensorFlow's take over a minute each
 
 
 def marks_of(path):

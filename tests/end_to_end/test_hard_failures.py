@@ -121,10 +121,11 @@ def test_nan_is_not_fooled_by_masks_or_skipped_steps(tmp_path):
 @pytest.mark.parametrize(
     ("loss", "op", "phase"),
     [
-        pytest.param("(weights.float() - 0.5).log().sum()", "log", "forward", marks=pytest.mark.slow),
+        ("(weights.float() - 0.5).log().sum()", "log", "forward"),
         ("weights.float().sqrt().sum()", "sqrt", "backward"),
     ],
 )
+@pytest.mark.slow
 def test_nan_finds_the_models_own_arithmetic(loss, op, phase, tmp_path):
     done = run_source(tmp_path, MASKED_TRAINING.format(loss=loss, step="loss.backward(); optimizer.step()"), "--nan")
     assert f".{op}()" in done.code

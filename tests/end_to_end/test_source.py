@@ -63,6 +63,7 @@ def test_local_modules_become_one_file_that_does_the_same(tmp_path, monkeypatch)
     assert got.stdout == expected.stdout, got.stderr
 
 
+@pytest.mark.slow
 def test_arguments_and_modules_are_folded_in_whatever_the_number_of_jobs(tmp_path):
     files = {
         "train.py": """

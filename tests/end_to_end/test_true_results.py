@@ -125,6 +125,7 @@ def test_a_full_standard_output_loses_no_result(tmp_path):
     assert json.loads((tmp_path / "out" / "report.json").read_text())["verdict"] == "reproduced"
 
 
+@pytest.mark.slow
 def test_facts_that_cannot_be_collected_lose_no_result(tmp_path):
     refuses = "import sys\nif sys.argv[0].endswith('_minrepro_packages.py'): import os; os._exit(1)"
     done = run_source(tmp_path, "import torch\ntorch.ones(4).view(3)", env=library(tmp_path, sitecustomize=refuses))

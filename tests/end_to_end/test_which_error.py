@@ -99,6 +99,7 @@ def test_a_handled_error_is_not_reproduced(name, reason, tmp_path):
     assert not (done.out / "repro.py").exists()
 
 
+@pytest.mark.slow
 def test_an_error_that_was_logged_before_a_checkpoint_is_reproduced(tmp_path):
     done = minrepro("run", VERDICTS / "logged_then_saved.py", cwd=tmp_path)
     assert done.report["verdict"] == "reproduced"
@@ -128,6 +129,7 @@ def test_a_stop_after_a_logged_traceback_keeps_the_error(tmp_path):
     assert "is invalid for input" in json.loads((tmp_path / "out" / "report.json").read_text())["failure"]["message"]
 
 
+@pytest.mark.slow
 def test_a_stop_after_the_traceback_keeps_the_error(tmp_path):
     process = started(VERDICTS / "crash_then_hang.py", tmp_path)
     try:

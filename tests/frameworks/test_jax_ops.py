@@ -10,7 +10,7 @@ slow = pytest.mark.slow
     ("name", "wanted", "unwanted", "elements", "error"),
     [
         pytest.param("half_cholesky", "lax.linalg.cholesky(x)", "scan", 1, "Unsupported dtype float16", marks=slow),
-        ("eigenvectors", "jax.grad(lambda x: lax.linalg.eig(x)", "jit", 1, "eigenvectors"),
+        pytest.param("eigenvectors", "jax.grad(lambda x: lax.linalg.eig(x)", "jit", 1, "eigenvectors", marks=slow),
         ("skip_connection", "lax.concatenate(", "jit", 3, "Cannot concatenate"),
         pytest.param(
             "while_gradient", "lax.while_loop(", "jit", 1, "Reverse-mode differentiation does not work", marks=slow
@@ -63,6 +63,7 @@ def test_a_missing_hook_is_named_and_the_run_goes_on(tmp_path):
     assert log.read_text().startswith("jax 0.")
 
 
+@slow
 def test_nan_inside_a_compiled_step(reduce_op):
     source = """
         import jax, jax.numpy as jnp

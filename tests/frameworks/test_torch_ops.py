@@ -12,8 +12,17 @@ from helpers import FIXTURES
         ("embedding", "F.embedding(", 1, 2, "index out of range"),
         ("view_of_transpose", ".view(", 1, 8, "view size is not compatible"),
         ("half_fft", "torch.fft.rfft(x)", 1, 1, "BFloat16"),
-        ("ctc_penalty", "F.ctc_loss(", 3, 2, "derivative for aten::_ctc_loss_backward"),
-        ("lstm_state", "torch.nn.LSTM(1, 1", 3, 17, "backward through the graph a second time"),
+        pytest.param(
+            "ctc_penalty", "F.ctc_loss(", 3, 2, "derivative for aten::_ctc_loss_backward", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "lstm_state",
+            "torch.nn.LSTM(1, 1",
+            3,
+            17,
+            "backward through the graph a second time",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_reduces(name, call, ops, elements, error, reduce_op):
@@ -25,6 +34,7 @@ def test_reduces(name, call, ops, elements, error, reduce_op):
     assert error in reduced.error
 
 
+@pytest.mark.slow
 def test_a_second_derivative_loses_the_layers_around_it(reduce_op):
     source = """
         import torch, torch.nn.functional as F
@@ -42,6 +52,7 @@ def test_a_second_derivative_loses_the_layers_around_it(reduce_op):
     assert (reduced.size.ops, reduced.size.elements, reduced.failure.op) == (3, 1, "attention")
 
 
+@pytest.mark.slow
 def test_operands_that_overlap_are_rebuilt_as_views_of_one_buffer(reduce_op):
     source = """
         import copy, torch

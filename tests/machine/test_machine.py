@@ -13,6 +13,7 @@ from minrepro.machine.interpreter import Interpreter
 CARD = Gpu("0", "GPU-1", "NVIDIA H100", "535.54", "9.0", 81559, 0, False, ())
 
 
+@pytest.mark.slow
 def test_jax_without_its_cuda_plugin(tmp_path):
     env = {"JAX_PLATFORMS": "cuda", "CUDA_VISIBLE_DEVICES": ""}
     done = run_source(tmp_path, "import jax.numpy as jnp\nprint(jnp.ones((4, 4)).sum())", env=env)

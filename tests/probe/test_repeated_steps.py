@@ -43,6 +43,7 @@ def test_a_repeated_call_that_fails_on_its_values(device, tmp_path):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_a_new_call_keeps_its_link_to_a_skipped_one(device, reduce_op):
     body = """
         if step == 30:
@@ -54,6 +55,7 @@ def test_a_new_call_keeps_its_link_to_a_skipped_one(device, reduce_op):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_the_node_at_which_an_unwatched_backward_pass_stopped_is_named(device, tmp_path):
     body = """
         z = F.max_pool1d(y, 2)
@@ -92,6 +94,7 @@ def test_skipping_changes_no_loss(device, tmp_path):
 
 
 @on_each_device
+@pytest.mark.slow
 def test_a_new_result_is_not_taken_for_a_skipped_one_whose_memory_it_got(device, tmp_path):
     body = """
         wide = y.repeat(64, 64, 1)

@@ -8,7 +8,9 @@ from helpers import FIXTURES, minrepro, python, run_source
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("framework", ["torch", "jax", "tensorflow"])
+@pytest.mark.parametrize(
+    "framework", ["torch", pytest.param("jax", marks=slow), pytest.param("tensorflow", marks=slow)]
+)
 def test_a_healthy_script_prints_and_exits_the_same(framework, tmp_path):
     script = FIXTURES / "healthy" / f"{framework}_features.py"
     plain, traced = python(script, cwd=tmp_path), minrepro("trace", script, cwd=tmp_path)
@@ -29,6 +31,7 @@ def test_a_fault_in_the_tracer_is_logged_and_the_script_goes_on(tmp_path):
     assert done.status == 3
 
 
+@slow
 def test_much_output_that_is_not_utf_8(tmp_path):
     source = r"""
         import os, torch
@@ -39,6 +42,7 @@ def test_much_output_that_is_not_utf_8(tmp_path):
     assert run_source(tmp_path, source).status == 0
 
 
+@slow
 def test_a_live_tensor_gives_the_garbage_collector_little_more_to_walk(tmp_path):
     """Objects that outlive a call set off full collections, which make a deep model's step slower for each op."""
     script = tmp_path / "train.py"
@@ -77,6 +81,7 @@ def test_a_warning_from_a_backward_hook_comes_from_the_scripts_line(tmp_path):
     assert traced.stderr.partition("minrepro: ")[0] == plain.stderr != ""
 
 
+@slow
 def test_a_backward_pass_takes_no_more_memory(tmp_path):
     script = FIXTURES / "harmless" / "backward_peak.py"
     plain, traced = (
@@ -91,7 +96,9 @@ def test_a_backward_pass_takes_no_more_memory(tmp_path):
     "source",
     [
         "import torch\ntorch.nn.Linear(3, 3)(torch.ones(2))",
-        "import torch\nx = torch.ones(2, requires_grad=True).exp()\nx.mul_(2).sum().backward()",
+        pytest.param(
+            "import torch\nx = torch.ones(2, requires_grad=True).exp()\nx.mul_(2).sum().backward()", marks=slow
+        ),
         "import jax\njax.jit(lambda x: x @ x)(jax.numpy.ones((2, 3)))",
         pytest.param("import tensorflow as tf\ntf.matmul(tf.ones((2, 3)), tf.ones((2, 3)))", marks=slow),
         pytest.param("import tensorflow as tf\ntf.function(lambda x: x @ x)(tf.ones((2, 3)))", marks=slow),

@@ -163,6 +163,7 @@ def test_a_head_start_loses_no_output_by_its_quick_exit(tmp_path, monkeypatch):
     assert all("from Python" in outcome.output and "from C" in outcome.output for outcome in endings)
 
 
+@pytest.mark.slow
 def test_a_head_start_serves_only_scripts_with_its_variables(tmp_path, monkeypatch):
     monkeypatch.setattr(prestart, "available_memory", lambda: 16 << 30)
     source = (
