@@ -1,4 +1,4 @@
-"""What the first release wrote, and the names that it made public, keep working."""
+"""What each release wrote, and the names that it made public, keep working."""
 
 import json
 import shutil
@@ -39,7 +39,7 @@ def test_a_version_1_recording_opens_whole(path, tmp_path):
     assert safe_guesses(recording, ())[0]
 
 
-@pytest.mark.parametrize("name", ["v1-stopped", "v1-stopped-nan"])
+@pytest.mark.parametrize("name", ["v1-stopped", "v1-stopped-nan", "v1-5ffb48e-stopped"])
 def test_the_best_program_of_a_version_1_folder_opens_whole(name, tmp_path):
     path = FOLDERS / name / ".resume/best.minrepro"
     archive.write(tmp_path / "again.minrepro", archive.read(path, ProgramGuess))
@@ -54,7 +54,11 @@ def test_a_version_1_report_opens_whole(path):
 
 @pytest.mark.parametrize(
     ("name", "error"),
-    [("v1-stopped", "inplace operation"), pytest.param("v1-stopped-nan", "is not finite", marks=pytest.mark.slow)],
+    [
+        ("v1-stopped", "inplace operation"),
+        pytest.param("v1-stopped-nan", "is not finite", marks=pytest.mark.slow),
+        pytest.param("v1-5ffb48e-stopped", "index out of range", marks=pytest.mark.slow),
+    ],
 )
 def test_a_version_1_folder_is_resumed(name, error, tmp_path):
     out = shutil.copytree(FOLDERS / name, tmp_path / "out")
