@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import itertools
+import keyword
 import math
 import re
 from collections import Counter
@@ -183,8 +184,14 @@ class Writer(abc.ABC):
 
     def arguments(self, args: Sequence[Arg]) -> str:
         positional = [_bare(self.literal(arg.value), arg.value) for arg in args if not (arg.keyword and arg.name)]
-        named = [f"{arg.name}={self.literal(arg.value)}" for arg in args if arg.keyword and arg.name]
+        named = [self._keyword_argument(arg.name, arg.value) for arg in args if arg.keyword and arg.name]
         return ", ".join(positional + named)
+
+    def _keyword_argument(self, name: str, value: Value) -> str:
+        """A parameter may have a name that Python reserves, as `from` of PyTorch's `uniform_` does."""
+        if keyword.iskeyword(name):
+            return f'**{{"{name}": {self.literal(value)}}}'
+        return f"{name}={self.literal(value)}"
 
     def data(self, tensor: Tensor, name: str) -> str | None:
         """Return recorded values as a short list, or as an array from a file beside the script."""
