@@ -19,7 +19,6 @@ from minrepro.model.messages import (
     fatal_line,
     headline,
     is_sticky,
-    matching_line,
     printable,
     unwrapped,
     with_kernel_assertion,
@@ -149,7 +148,7 @@ def _of_process(process: Process, processes: list[Process], run: Run) -> Blame |
     if (finding := process.finding) and (run.status == 0 or (run.journal / layout.STOP).exists()):
         details = finding["details"]
         failure = Failure(finding["kind"], "", without_log_prefix(finding["message"]), pattern=details.get("pattern"))
-        return Blame(process, failure, finding["time"], finding["serial"], details=details)
+        return Blame(process.as_set_aside(), failure, finding["time"], finding["serial"], details=details)
     if process.ending and (blame := _of_ending(process, process.ending, processes, run)):
         return blame
     if process.fatal_signal:
@@ -182,12 +181,14 @@ def find_blames(run: Run, pattern: str | None = None) -> list[Blame]:
         return [_of_stall(run.stall)]
     processes = Process.all_in(run.journal)
     if not (run.journal / layout.STOP).exists():
-        if pattern is not None and (line := matching_line(pattern, run.stderr)) is not None:  # after the last op
-            busiest = _busiest(processes)
+        if run.matched is not None:  # after the last op
+            busiest, line = _busiest(processes), without_log_prefix(run.matched)
             return [Blame(busiest, Failure("match", "", line, pattern=pattern), in_framework=busiest is not None)]
         if run.status == 0 and not run.was_interrupted and not any(process.finding for process in processes):
             return []
     found = [blame for process in processes if (blame := _of_process(process, processes, run))]
+    if run.was_interrupted:  # the user's signal has ended the peers
+        found = [blame for blame in found if not is_peer_lost(blame.failure)]
     if found:
         found.sort(key=lambda blame: (is_peer_lost(blame.failure), not blame.in_framework, blame.time))
         return [replace(b, failure=replace(b.failure, message=_full_message(b.failure, run))) for b in found]

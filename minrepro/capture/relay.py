@@ -12,12 +12,13 @@ import termios
 import threading
 import tty
 from concurrent.futures import Future, wait
-from pathlib import Path
 
+from minrepro.capture.matching import StderrSearch
 from minrepro.model.threads import Threads
 
 TAIL_BYTES = 1 << 20
-_FILE_LIMIT_BYTES = 64 << 20
+_CHUNK_BYTES = 1 << 16
+_CHUNKS_IN_CHANNEL = 32  # at most: a terminal hands its text over in small pieces
 _LAST_OUTPUT_S = 2.0  # a process that the command left behind may never stop writing
 _COPY = "import os\nwhile chunk := os.read(0, 4096): os.write(1, chunk)"
 
@@ -45,15 +46,11 @@ def _is_our_stderr(descriptor: int) -> bool:
 
 
 class Relay:
-    """With `file`, the text passes through that file, where the probe can read it too."""
+    """Owns the channel that the command writes to. All that passes through is shown to `search`, if there is one."""
 
-    def __init__(self, file: Path | None = None) -> None:
-        self._file = file
-        if file is None:
-            self._reader, self.writer = _open_channel()
-        else:
-            self.writer = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-            self._reader = os.open(file, os.O_RDWR)
+    def __init__(self, search: StderrSearch | None = None) -> None:
+        self._search = search
+        self._reader, self.writer = _open_channel()
         self._tail = bytearray()
         self._ending = threading.Event()
         self._is_abandoned = False
@@ -62,14 +59,9 @@ class Relay:
 
     def stdout_for(self, descriptor: int) -> int | None:
         """Return the command's standard output. Two streams with one target keep their order only in one channel."""
-        if self._file is None and _is_our_stderr(descriptor):  # the file is searched, so it holds standard error alone
+        if _is_our_stderr(descriptor):
             return self.writer
         return None if descriptor == 1 else descriptor
-
-    @property
-    def hides_a_closed_pipe(self) -> bool:
-        """Say whether the command would have died of a write by now, had it not been writing to our file."""
-        return self._has_lost_reader and self._file is not None
 
     def start(self, threads: Threads) -> None:
         """Call once the command holds `writer`."""
@@ -78,48 +70,55 @@ class Relay:
 
     def _pump(self) -> None:
         try:
-            if not self._copy_until_closed() and self._file is None:
+            if not self._copy_until_closed():
                 self._hand_over()
         finally:
             os.close(self._reader)
+            if self._search is not None:
+                self._search.close()
 
     def _copy_until_closed(self) -> bool:
         """Return False if the command has ended, but a process that it left behind may still write."""
         is_terminal = os.isatty(self._reader)
+        questions = [self._search.listener.fileno()] if self._search else []
         while not self._is_abandoned:
             if is_terminal:
                 _copy_window_size(self._reader)
             is_last_look = self._ending.is_set()
-            if not select.select([self._reader], [], [], 0.02)[0]:
-                if is_last_look:
-                    return False
-                continue
-            try:
-                chunk = os.read(self._reader, 1 << 16)
-            except OSError:  # how a terminal says that its other side has closed
+            ready = select.select([self._reader, *questions], [], [], 0.02)[0]
+            if not ready and is_last_look:
+                return False
+            if self._reader in ready and not self._copy_chunk():
                 return True
-            if chunk:
-                self._pass_on(chunk)
-                if self._has_lost_reader and self._file is None:
-                    return True  # closing our end gives the command the broken pipe that it would have had
-            elif self._file is None or is_last_look:
-                return True
-            else:
-                self._rest()
+            if self._search is not None and questions[0] in ready:
+                self._answer_probe(self._search)
         return False
+
+    def _copy_chunk(self) -> bool:
+        """Return False if the channel is to be closed. That gives the command the broken pipe it would have had."""
+        try:
+            chunk = os.read(self._reader, _CHUNK_BYTES)
+        except OSError:  # how a terminal says that its other side has closed
+            return False
+        self._pass_on(chunk)
+        return bool(chunk) and not self._has_lost_reader
+
+    def _answer_probe(self, search: StderrSearch) -> None:
+        """Search all that was written before the question, and then answer it."""
+        probe, _ = search.listener.accept()
+        for _ in range(_CHUNKS_IN_CHANNEL):
+            if not select.select([self._reader], [], [], 0)[0] or not self._copy_chunk():
+                break
+        search.answer(probe)
 
     def _hand_over(self) -> None:
         """Leave the channel to a process that outlives us, or what the command left running would die of a write."""
         copier = [sys.executable, "-I", "-S", "-c", _COPY]
         subprocess.Popen(copier, stdin=self._reader, stdout=2, stderr=subprocess.DEVNULL, start_new_session=True)
 
-    def _rest(self) -> None:
-        """Wait at the end of the file. It is emptied now and then, so that a long run does not fill the disk."""
-        self._ending.wait(0.02)
-        if _FILE_LIMIT_BYTES < os.lseek(self._reader, 0, os.SEEK_CUR) == os.fstat(self._reader).st_size:
-            os.ftruncate(self._reader, os.lseek(self._reader, 0, os.SEEK_SET))
-
     def _pass_on(self, chunk: bytes) -> None:
+        if self._search is not None:
+            self._search.feed(chunk)
         self._tail += chunk
         if len(self._tail) > 2 * TAIL_BYTES:
             del self._tail[:-TAIL_BYTES]
@@ -131,9 +130,12 @@ class Relay:
         except OSError as error:
             self._has_lost_reader |= isinstance(error, BrokenPipeError)
 
-    def finish(self) -> str:
+    @property
+    def tail(self) -> str:
+        return bytes(self._tail).decode(errors="replace")
+
+    def finish(self) -> None:
         self._ending.set()
         wait(self._pumping, timeout=_LAST_OUTPUT_S)
         self._is_abandoned = True
         wait(self._pumping, timeout=_LAST_OUTPUT_S)
-        return self._tail.decode(errors="replace")

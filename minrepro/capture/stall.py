@@ -134,9 +134,9 @@ class StallWatch:
         return self._judge(limit, is_idle=idle_seconds >= limit / 2)
 
     def when_stopped(self) -> Stall | None:
-        """The signal has reached the job already, so only its collectives still show how it stood."""
-        if self._was_stopped:  # the job has outlived that signal
-            return self.poll()
+        """Return the stall that the user has stopped, on the first call. Only the collectives still show it."""
+        if self._was_stopped:
+            return None
         self._was_stopped, seconds = True, time.monotonic() - self._silent_since
         members = list(filter(is_a_rank, Process.all_in(self._journal)))
         if seconds < _SILENT_BEFORE_CTRL_C_S or not conflict(ranks_of(members)):

@@ -42,12 +42,12 @@ def reporting_bad_input() -> Iterator[None]:
 @contextlib.contextmanager
 def interruptible(seconds: float = math.inf) -> Iterator[Budget]:
     """Ctrl-C and SIGTERM end the budget, so that the command can still write what it has."""
+    from minrepro.capture.signals import STOPS, ignored_at_start
+
     budget = Budget(seconds)
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    previous = [signal.getsignal(number) for number in numbers]
-    for number, handler in zip(numbers, previous):
-        if handler != signal.SIG_IGN or number != signal.SIGHUP:  # under nohup
-            signal.signal(number, lambda *_: budget.interrupt())
+    under_nohup = ignored_at_start() & {signal.SIGHUP}
+    numbers = [number for number in STOPS if number not in under_nohup]
+    previous = [signal.signal(number, lambda *_: budget.interrupt()) for number in numbers]
     try:
         with reporting_bad_input():
             yield budget

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from minrepro.cli.common import python_option, reporting_bad_input
+from minrepro.cli.common import interruptible, python_option, reporting_bad_input
 from minrepro.cli.options import ray_option, reduction_options, watch_options
 from minrepro.cli.run import WrapsCommand, wrapped_command
 
@@ -34,11 +34,13 @@ def trace(
 
     from minrepro.cli.terminal import Terminal
     from minrepro.commands.options import Options
+    from minrepro.commands.trace import Request
     from minrepro.commands.trace import trace as record
 
-    with reporting_bad_input():
+    with interruptible():  # a signal is the job's, and must not cost the recording
         options = Options(**values)
-        status = record(wrapped_command(ctx, options), out, options, with_values, with_kernels, is_text, Terminal())
+        request = Request(out, with_values, with_kernels, is_text)
+        status = record(wrapped_command(ctx, options), request, options, Terminal())
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with contextlib.suppress(OSError):  # SIGKILL has no handler, nor do the two signals that the C library keeps

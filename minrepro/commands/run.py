@@ -10,10 +10,10 @@ from pathlib import Path
 
 from minrepro.capture.blame import Blame, find_blames, make_recording, own_variables, survived_error
 from minrepro.capture.command import Command, find_python
-from minrepro.capture.launch import Run, attach_variables, launch
+from minrepro.capture.launch import Job, Run, attach_variables
 from minrepro.capture.notebook import as_script, runnable
 from minrepro.capture.process import Process
-from minrepro.capture.signals import forwarding, unclaimed_warnings
+from minrepro.capture.signals import Forwarder, forwarding
 from minrepro.commands.forecast import JobForecast
 from minrepro.commands.investigate import Investigation
 from minrepro.commands.options import Options
@@ -72,11 +72,13 @@ def _reject_bad_input(blame: Blame, command: Command) -> None:
         raise UsageError(f"No such module: {command.argv[2]}")
 
 
-class _Job:
+class _Runs:
     """The user's command. It runs once, and again only with their leave."""
 
-    def __init__(self, session: Session, command: Command) -> None:
+    def __init__(self, session: Session, command: Command, forwarder: Forwarder) -> None:
         self._session = session
+        self._forwarder = forwarder
+        self._job: Job | None = None
         self._command = command
         session.command = command
         self._runnable = runnable(command)
@@ -85,6 +87,25 @@ class _Job:
         self._shows_in_source = watched is None or watched.shows_in_source()
 
     def run(self) -> Result:
+        try:
+            return self._trace_and_reduce()
+        finally:
+            self._wait_for_job()
+
+    def _wait_for_job(self) -> None:
+        """Wait for a job that has failed and lingers."""
+        if self._job is None:
+            return
+        if self._job.is_running:
+            progress = self._session.progress
+            progress.phase("")
+            progress.notice(
+                f"What is known so far is in {self._session.folder.path}. The script is still running "
+                f"(process {self._job.pid}), and minrepro waits for it. Ctrl-C goes to the script."
+            )
+        self._job.wait()
+
+    def _trace_and_reduce(self) -> Result:
         session = self._session
         run, blame = self._trace({})
         if blame is None and self._tracing_may_hide_it(run) and session.options.rerun and not run.was_interrupted:
@@ -99,7 +120,13 @@ class _Job:
         if recording is None:
             return session.finish(self._without_op(blame, run))
 
+        had_company = self._job is not None and self._job.is_running and recording.gpu_uuid is not None
         result = self._investigate(blame, recording)
+        self._wait_for_job()
+        if had_company and result.source is None and not session.budget.is_interrupted:
+            result = self._investigate(blame, recording)  # the job has given its device memory back
+        if session.budget.is_interrupted:
+            return result
         if result.source is None and not result.report.stopped and self._may_save_lost_values(recording):
             result = self._after_second_look(blame, recording)
         if result.source is None and not result.report.stopped and self._may_reduce_source(blame):
@@ -107,23 +134,17 @@ class _Job:
         return result
 
     def _trace(self, extra: ProbeOptions) -> tuple[Run, Blame | None]:
-        """Run the command to its end. The budget is for reductions, and does not bind it."""
+        """Run the command until it ends or lingers. The budget is for reductions, and does not bind it."""
         session = self._session
+        self._wait_for_job()
         self._runs += 1
         journal = session.scratch / f"journal-{self._runs}"
         session.progress.phase("")
-        with forwarding(unclaimed_warnings()) as forwarder:
-            run = launch(
-                self._runnable,
-                journal,
-                {**session.options.for_probe(), **extra},
-                session.threads,
-                session.progress.notice,
-                forwarder,
-                session.budget,
-                _Watch(session, journal),
-                2 if session.options.stdout_is_ours else 1,
-            )
+        options: ProbeOptions = {**session.options.for_probe(), **extra}
+        stdout = 2 if session.options.stdout_is_ours else 1
+        notify = session.progress.notice
+        self._job = Job(self._runnable, journal, options, session.threads, notify, self._forwarder, stdout)
+        run = self._job.watch(_Watch(session, journal))
         session.folder.redactor.learn(own_variables(run))
         for fault in _tracer_faults(run):
             session.progress.notice(f"The tracer met a problem, and the script went on: {fault}")
@@ -224,7 +245,6 @@ def _tracer_faults(run: Run) -> list[str]:
 def run_command(command: Command, options: Options, progress: Progress, budget: Budget) -> Result:
     if options.source and options.watched and not options.watched.shows_in_source():
         raise UsageError("--source works without --nan, --compare, --slow and --hang.")
-    with open_session(
-        options, progress, budget, command.script.stem if command.script else "run", command.argv
-    ) as session:
-        return _Job(session, command).run()
+    label = command.script.stem if command.script else "run"
+    with forwarding(budget) as forwarder, open_session(options, progress, budget, label, command.argv) as session:
+        return _Runs(session, command, forwarder).run()

@@ -142,7 +142,10 @@ def open_session(
 ) -> Iterator[Session]:
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         redactor = Redactor(argv)
-        folder = OutputFolder(resumed, [], redactor) if resumed else OutputFolder.claim(options.out, label, redactor)
+        if resumed is None:
+            folder = OutputFolder.claim(options.out, label, redactor, progress.notice)
+        else:
+            folder = OutputFolder(resumed, [], redactor, progress.notice)
         try:
             stack.enter_context(locked(folder.path))
         except BlockingIOError as error:

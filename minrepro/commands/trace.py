@@ -4,70 +4,102 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from dataclasses import dataclass
 from pathlib import Path
 
 from minrepro.capture.blame import find_blames, make_recording, own_variables
 from minrepro.capture.command import Command
-from minrepro.capture.launch import launch
+from minrepro.capture.launch import Job, Run
 from minrepro.capture.notebook import runnable
-from minrepro.capture.signals import STOPS, WARNINGS, forwarding
+from minrepro.capture.signals import forwarding
 from minrepro.commands.options import Options
 from minrepro.commands.scratch import scratch_folder
 from minrepro.commands.sharing import shareable
 from minrepro.model import archive
+from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
 from minrepro.model.progress import Progress
 from minrepro.model.recording import Recording
 from minrepro.model.redaction import Redactor
 from minrepro.model.threads import Threads
+from minrepro.report.destination import Destination, check_writable
 
 
-def _free_name(out: Path, rank: int | None) -> Path:
-    stem = out.stem if rank is None else f"{out.stem}.rank{rank}"
-    names = (out.with_name(f"{stem}{f'-{n}' if n > 1 else ''}{out.suffix}") for n in itertools.count(1))
-    return next(name for name in names if not name.exists())
+@dataclass(frozen=True)
+class Request:
+    """The file to write, and what the user has allowed into it."""
+
+    out: Path
+    with_values: bool
+    with_kernels: bool
+    is_text: bool
 
 
-def trace(
-    command: Command,
-    out: Path,
-    options: Options,
-    with_values: bool,
-    with_kernels: bool,
-    is_text: bool,
-    progress: Progress,
-) -> int:
-    """Run the command once, and return the command's own status, negative for a signal."""
+def _check(out: Path) -> None:
     if out.exists():
         raise UsageError(f"{out} exists already. Name another file with --out.")
     if not out.parent.is_dir():
         raise UsageError(f"Cannot write {out}: there is no folder {out.parent}.")
-    with forwarding((*STOPS, *WARNINGS)) as forwarder:  # until the end, so that no signal costs the recording
-        with scratch_folder() as scratch, contextlib.closing(Threads()) as threads:
-            probe_options = options.for_probe()
-            probe_options["values"] = with_values
-            run = launch(runnable(command), scratch / "journal", probe_options, threads, progress.notice, forwarder)
-            recordings = [made for blame in find_blames(run, options.match) if (made := make_recording(blame, run))]
-            redactor = Redactor(command.argv)
-            redactor.learn(own_variables(run))
-        _write(
-            [shareable(recording, with_values, with_kernels) for recording in recordings],
-            out,
-            is_text,
-            redactor,
-            progress,
-        )
-    return run.status
+    try:
+        check_writable(out.parent)
+    except OSError as error:
+        raise UsageError(f"Cannot write {out}: {error.strerror}. Name another file with --out.") from error
 
 
-def _write(recordings: list[Recording], out: Path, is_text: bool, redactor: Redactor, progress: Progress) -> None:
-    # A worker's error is quoted by its parent, which makes the same recording a second time.
-    for recording in {recording.rank: recording for recording in reversed(recordings)}.values():
-        path = _free_name(out, recording.rank)
+def trace(command: Command, request: Request, options: Options, progress: Progress) -> int:
+    """Run the command once, and return the command's own status, negative for a signal."""
+    _check(request.out)
+    writer = _Writer(request, Redactor(command.argv), progress)
+    probe_options = options.for_probe()
+    probe_options["values"] = request.with_values
+    with forwarding(Budget()) as forwarder, scratch_folder() as scratch, contextlib.closing(Threads()) as threads:
+        job = Job(runnable(command), scratch / "journal", probe_options, threads, progress.notice, forwarder)
         try:
-            archive.write(path, recording, redactor.json, is_text)
-            progress.notice(f"Recorded {recording.failure.title[:100]!r} in {path} ({path.stat().st_size:,} bytes).")
+            writer.write_all(job.watch(), options.match)
+        finally:
+            status = job.wait()
+    return status
+
+
+class _Writer:
+    """Is made before the job starts, while the folder is still the one that the user meant."""
+
+    def __init__(self, request: Request, redactor: Redactor, progress: Progress) -> None:
+        self._request = request
+        self._redactor = redactor
+        self._progress = progress
+        self._destination = Destination(request.out.parent, progress.notice)
+
+    def write_all(self, run: Run, pattern: str | None) -> None:
+        self._redactor.learn(own_variables(run))
+        recordings = [made for blame in find_blames(run, pattern) if (made := make_recording(blame, run))]
+        # A worker's error is quoted by its parent, which makes the same recording a second time.
+        for recording in {recording.rank: recording for recording in reversed(recordings)}.values():
+            self._write(recording)
+        if not recordings:
+            self._progress.notice("No framework op failed, so no recording was written.")
+
+    def _free_name(self, folder: Path, rank: int | None) -> Path:
+        out = self._request.out
+        stem = out.stem if rank is None else f"{out.stem}.rank{rank}"
+        stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+        paths = (folder / f"{each}{out.suffix}" for each in stems)
+        return next(path for path in paths if not path.exists())
+
+    def _write(self, recording: Recording) -> None:
+        request = self._request
+        content = shareable(recording, request.with_values, request.with_kernels)
+
+        def write_into(folder: Path) -> Path:
+            path = self._free_name(folder, recording.rank)
+            archive.write(path, content, self._redactor.json, request.is_text)
+            return path
+
+        try:
+            path = self._destination.write(write_into)
         except UsageError as error:  # the job's own status matters more than ours
-            progress.notice(str(error))
-    if not recordings:
-        progress.notice("No framework op failed, so no recording was written.")
+            self._progress.notice(str(error))
+            return
+        title = self._redactor.output(recording.failure.title)[:100]
+        shown = self._destination.path / path.name
+        self._progress.notice(f"Recorded {title!r} in {shown} ({path.stat().st_size:,} bytes).")

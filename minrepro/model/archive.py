@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import io
 import json
 import math
@@ -54,9 +55,10 @@ def write(path: Path, content: object, clean: Callable[[Any], Any] = lambda data
         if is_text:
             draft.write_text(as_text(draft.read_bytes()))
         draft.replace(path)
-    except OSError as error:
-        draft.unlink(missing_ok=True)
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from error
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
 
 
 def as_text(content: bytes) -> str:

@@ -11,7 +11,7 @@ from . import layout
 from .endings import watch_endings
 from .imports import imports
 from .journal import Journal
-from .matching import LineWatcher
+from .matching import LineWatcher, excuse_stdout
 from .stacks import offer_stacks
 
 
@@ -38,6 +38,7 @@ def attach(root: str) -> None:
     watch_endings(journal)
     if options.get("match"):
         journal.after_call = LineWatcher(journal, options["match"]).after_call
+        excuse_stdout(journal, options["match"])
     os.register_at_fork(after_in_child=journal.forget_process)
     if options.get("hang"):
         offer_stacks(journal)

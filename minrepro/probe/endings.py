@@ -7,6 +7,7 @@ exited while handling it, or its traceback was printed or logged. The controller
 from __future__ import annotations
 
 import atexit
+import contextlib
 import faulthandler
 import functools
 import os
@@ -14,14 +15,16 @@ import sys
 import threading
 import time
 import traceback
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, TracebackType
 from typing import IO, Any, Callable
 
 from . import layout
 from .frames import hide_from_stack_dumps, hide_probe
 from .imports import imports
-from .journal import ERROR_TAG, ErrorTag, Journal, message_of
+from .journal import Journal, Stop, message_of
 from .locations import format_line, frames_of, installed_package, is_users
+from .marks import mark_of
+from .patching import patch
 from .protocol import ErrorLink, Evidence
 
 _STRENGTH = {"printed": 1, "exited": 2, "uncaught": 3, "failed a test": 4}
@@ -50,12 +53,12 @@ def _describe(error: BaseException) -> ErrorLink:
     hide_probe(error)
     lines = [(frame.f_code.co_filename, number) for frame, number in frames_of(error.__traceback__)]
     users = [line for line in lines if is_users(line[0])]
-    tag = getattr(error, ERROR_TAG, None)
+    mark = mark_of(error)
     return {
         "type": type(error).__name__,
         "module": str(type(error).__module__).partition(".")[0],
         "message": message_of(error),
-        "serial": tag.serial if isinstance(tag, ErrorTag) and tag.pid == os.getpid() else None,
+        "serial": mark.serial if mark is not None and mark.pid == os.getpid() else None,
         "location": format_line(users[-1] if users else None),
         "raised_in": installed_package(lines[-1][0]) if lines else None,
     }
@@ -75,9 +78,7 @@ def _before(owner: Any, name: str, listener: Callable[..., None], journal: Journ
             hide_probe(error)
             raise
 
-    if isinstance(owner, ModuleType):
-        watched.__module__ = owner.__name__  # pickle finds a function by this
-    setattr(owner, name, watched)
+    patch(owner, name, watched)
 
 
 def _caller_of_traceback() -> str:
@@ -110,11 +111,14 @@ class _Endings:
         if error is None or is_superseded or not (evidence == "uncaught" or self._journal.frameworks):
             return
         chain = _chain(error)
+        self._journal.is_ending |= evidence in ("uncaught", "exited")
         listeners = [*self._journal.on_error, *(self._journal.on_fatal_error if evidence != "printed" else ())]
         for listener in listeners:
             for link in chain:
-                with self._journal.guarded():
+                with self._journal.guarded(), contextlib.suppress(Stop):
                     listener(link)
+        if self._journal.has_stopped:  # the finding stands
+            return
         # To read the locals of a frame that goes on running would keep them alive.
         first = int(evidence == "printed")
         with self._journal.guarded():
@@ -187,7 +191,7 @@ def watch_endings(journal: Journal) -> None:
             _fault_files.append(open(journal.path(layout.FAULT), "w"))  # noqa: SIM115
             faulthandler.enable(_fault_files[-1], all_threads=False)
 
-    sys.excepthook = excepthook
+    patch(sys, "excepthook", excepthook)
     atexit.register(endings.at_exit)
     os.register_at_fork(after_in_child=endings.forget_process)
     _before(sys, "exit", endings.on_exit_call, journal)

@@ -10,6 +10,7 @@ from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, Callable, Iterator, Sequence
 
 from .locations import PROBE
+from .patching import patch
 
 # On one line, so that every instruction of a copy has the line number that the copy is given.
 _STAND_IN = (lambda _minrepro_function, args, kwargs: _minrepro_function(*args, **kwargs)).__code__
@@ -107,4 +108,4 @@ def hide_from_stack_dumps() -> None:
             return original(f)
         return iter(_visible([*original(f)][::-1], lambda entry: entry[0])[::-1])
 
-    traceback.walk_stack = walk_stack
+    patch(traceback, "walk_stack", walk_stack)

@@ -39,6 +39,7 @@ class ImportWatcher:
 
         def exec_module(module: ModuleType) -> None:
             before, after = self._watched.pop(module.__name__, (lambda: None, lambda: None))
+            vars(loader).pop("exec_module", None)  # the module keeps its loader, and a script may pickle that
             before()
             try:
                 execute(module)

@@ -17,12 +17,12 @@ import tempfile
 import threading
 import time
 import traceback
-from os import _exit  # the real one: `endings` wraps the name in `os`
 from types import FrameType
 from typing import Any, Callable, Hashable, Iterator, Sequence
 
 from . import layout, scene
 from .devices import uuid_of
+from .marks import marked
 from .protocol import (
     CallTemplate,
     DeviceUse,
@@ -43,26 +43,10 @@ DISTINCT_BYTES = 2 << 20
 MAX_TEMPLATES = 4096
 MAX_MESSAGE = 20_000
 KEPT_FILES = {"graph": 256, "values": 32}
-ERROR_TAG = "_minrepro_serial"
 
 
-class ErrorTag:
-    """Marks an error with the call that raised it. It is freed with that error, and says so."""
-
-    def __init__(self, serial: int, on_freed: Callable[[int], None]) -> None:
-        self.pid = os.getpid()
-        self.serial = serial
-        self._on_freed = on_freed
-
-    def __del__(self) -> None:
-        try:
-            if self.pid == os.getpid():
-                self._on_freed(self.serial)
-        except Exception:  # late in the shutdown even this module's names are gone
-            pass
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ((self.pid, self.serial),)  # an error may be pickled for a process that has no probe
+class Stop(SystemExit):
+    """Ends the script as `sys.exit(1)` would, so that `finally` blocks and exit hooks run and files are flushed."""
 
 
 class Template:
@@ -121,6 +105,8 @@ class Journal:
         self._distinct_bytes = 0
         self._kept: dict[str, list[str]] = {}
         self._faults = 0
+        self.has_stopped = False  # what was watched for has been found, and nothing that follows counts
+        self.is_ending = False  # the script has given up on an error
         self._opening = threading.RLock()  # to open the ring twice would cut its file under the first thread
 
     def path(self, name: str) -> str:
@@ -223,14 +209,11 @@ class Journal:
         self._write(b'["%b",%d]\t%b\n' % (kind.encode(), serial, json.dumps(data, default=str).encode()))
 
     def raised(self, serial: int, error: BaseException, **details: Any) -> bool:
-        """Record that a call raised. True for the innermost call that this error passes through.
-
-        The error is tagged and not kept: its traceback holds tensors that a script which recovers expects to be freed.
-        """
-        innermost = not hasattr(error, ERROR_TAG)
+        """Record that a call raised. True for the innermost call that this error passes through."""
+        mark = marked(error)
+        innermost = mark.serial is None
         if innermost:
-            with contextlib.suppress(AttributeError):
-                setattr(error, ERROR_TAG, ErrorTag(serial, self.on_error_freed))
+            mark.serial, mark.on_freed = serial, self.on_error_freed
             name, message = type(error).__name__, message_of(error)
             self.note("e", serial, RaisedRecord(type=name, message=message, time=time.time(), details=details))
         else:
@@ -273,15 +256,22 @@ class Journal:
         write_json(self.path(layout.FINDING), finding)
 
     def stop_run(self, kind: str, serial: int, message: str, **details: Any) -> None:
-        """End a run that would go on, because what the user asked to watch for has happened."""
+        """Record that what the user asked to watch for has happened, and stop the script by an exception.
+
+        A script that is handling an error, or is on its way out, may be saving its work. It is left to finish.
+        """
+        if self.has_stopped:
+            return
+        self.has_stopped = True
         with self.guarded():
             self.read_scene([frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1])
+        with self.guarded():
+            self.set_aside(has_calls=True)
         self.write_finding(kind, serial, message, details)
-        for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
-                stream.flush()
         open(os.path.join(self.root, layout.STOP), "w").close()
-        _exit(1)
+        is_in_exit_hook = not threading.current_thread().is_alive()  # the main thread counts as ended by then
+        if not self.is_ending and not is_in_exit_hook and sys.exc_info()[1] is None:
+            raise Stop(1)
 
     def log_fault(self, text: str | None = None) -> None:
         """A fault of the tracer is logged, and never reaches the user's script."""

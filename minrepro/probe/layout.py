@@ -15,7 +15,8 @@ JOURNAL_VARIABLE = "MINREPRO_JOURNAL"
 OPTIONS = "options.json"
 ATTACHED = "attached"
 STOP = "stop"
-STDERR = "stderr"
+MATCH_SOCKET = "match"  # where a probe asks the controller whether the pattern of --match has been printed
+STDOUT_MATCHES = "stdout-matches"
 
 # In the folder of each process:
 RING = "ring"

@@ -34,7 +34,8 @@ def report(journal: Journal, calls: Iterable[TimedCall], step_seconds: float, is
     details = {"timed": chosen, "step_seconds": step_seconds, "is_step": is_step}
     if stops:
         journal.stop_run("slow", chosen[0]["serial"] if chosen else 0, message, **details)
-    journal.write_finding("slow", chosen[0]["serial"] if chosen else 0, message, details)
+    else:
+        journal.write_finding("slow", chosen[0]["serial"] if chosen else 0, message, details)
 
 
 class _Tally:
@@ -98,7 +99,8 @@ class Profile:
         return calls, sum(min(seconds for seconds, _ in warm[::-1][position::period]) for position in range(period))
 
     def _report(self, stops: bool) -> None:
-        if os.getpid() != self._pid:  # a loader's worker
+        is_loaders_worker = os.getpid() != self._pid
+        if is_loaders_worker or self._journal.has_stopped:
             return
         if len(self._steps) > 1:
             calls, seconds = self._of_steps()

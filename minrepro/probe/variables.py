@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from . import layout
+from .patching import patch
 
 _PLUMBING = ("os", "collections", "_collections_abc", "_minrepro_probe")
 _FRAMEWORK_PARTS = (*layout.FRAMEWORKS, "jaxlib", "jax_plugins", "keras", "triton")
@@ -33,7 +34,7 @@ class Variables:
         self._at_import = layout.behaviour_variables(os.environ)
         self._changed: set[str] = set()
         for name in ("putenv", "unsetenv"):  # `os.environ` goes through these
-            setattr(os, name, self._noting(getattr(os, name)))
+            patch(os, name, self._noting(getattr(os, name)))
 
     def _noting(self, change: Any) -> Any:
         @functools.wraps(change)

@@ -7,8 +7,8 @@ import itertools
 import json
 import re
 import shutil
-import tempfile
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from minrepro.model.report import Report
 from minrepro.model.script import Script
 from minrepro.model.threads import Threads
 from minrepro.probe.layout import SCRIPT_NAME
+from minrepro.report.destination import Destination, check_writable
 from minrepro.report.header import without_docstring
 from minrepro.report.issue import issue_text
 
@@ -31,7 +32,6 @@ REPLY = "reply.md"
 _RESUME = ".resume"
 RESUME_RECORDING, RESUME_BEST = f"{_RESUME}/recording.minrepro", f"{_RESUME}/best.minrepro"
 RESUME_SOURCE = f"{_RESUME}/source.minrepro"
-_NEEDED_BYTES = 1 << 18
 
 
 def _new_folder(label: str) -> Path:
@@ -52,15 +52,19 @@ def _advice(path: Path) -> str:
 class OutputFolder:
     """Writes the files of one result, and redacts all but the script, which was redacted before it ran."""
 
-    def __init__(self, path: Path, made: list[Path], redactor: Redactor) -> None:
+    def __init__(self, path: Path, made: list[Path], redactor: Redactor, notify: Callable[[str], None]) -> None:
         self.redactor = redactor
-        self.path = path
+        self._destination = Destination(path, notify)
         self._made = made
         self._data_files: dict[str, str] = {}
         self._saving: Future[None] | None = None
 
+    @property
+    def path(self) -> Path:
+        return self._destination.path
+
     @staticmethod
-    def claim(requested: Path | None, label: str, redactor: Redactor) -> OutputFolder:
+    def claim(requested: Path | None, label: str, redactor: Redactor, notify: Callable[[str], None]) -> OutputFolder:
         """Make or check the folder before the long run, so that one that cannot be used costs nothing."""
         top = requested or DEFAULT_PARENT
         made = [] if top.exists() else [top]
@@ -69,16 +73,17 @@ class OutputFolder:
             path = requested or _new_folder(label)
             if any(path.iterdir()):
                 raise UsageError(f"{path} is not empty. {_advice(path)}")
-            with tempfile.TemporaryFile(dir=path) as file:
-                file.write(bytes(_NEEDED_BYTES))
-                file.flush()
+            check_writable(path)
         except OSError as error:
             raise UsageError(f"Cannot use {top} as the output folder: {error.strerror}.") from error
-        return OutputFolder(path, made if requested else [path, *made], redactor)
+        return OutputFolder(path, made if requested else [path, *made], redactor, notify)
 
     def save_for_resuming(self, name: str, content: object, redacts: bool = True) -> None:
-        (self.path / _RESUME).mkdir(mode=0o700, exist_ok=True)
-        archive.write(self.path / name, content, self.redactor.json if redacts else lambda data: data)
+        def write_into(folder: Path) -> None:
+            (folder / _RESUME).mkdir(mode=0o700, exist_ok=True)
+            archive.write(folder / name, content, self.redactor.json if redacts else lambda data: data)
+
+        self._destination.write(write_into, name)
 
     def save_recording(self, recording: Recording, threads: Threads) -> None:
         """Save beside the first trials. No other file is written before it, so a folder that has any can be resumed."""
@@ -93,31 +98,35 @@ class OutputFolder:
         self._write_as_is(name, self.redactor.output(text))
 
     def _write_as_is(self, name: str, text: str) -> None:
+        def write_into(folder: Path) -> None:
+            draft = folder / f".{name}.tmp"
+            try:
+                draft.write_bytes(text.encode(errors="replace"))
+            except OSError:
+                draft.unlink(missing_ok=True)
+                raise
+            draft.replace(folder / name)
+
         self._finish_saving()
-        draft = self.path / f".{name}.tmp"
-        try:
-            draft.write_bytes(text.encode(errors="replace"))
-            draft.replace(self.path / name)
-        except OSError as error:
-            draft.unlink(missing_ok=True)
-            raise UsageError(f"Cannot write {self.path / name}: {error.strerror}.") from error
+        self._destination.write(write_into, name)
+
+    def _remove(self, names: Iterable[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
 
     def _write_script(self, script: Script) -> None:
         digests = {name: data.digest for name, data in script.files.items()}
-        if digests != self._data_files:
-            try:
-                script.write_files(self.path)
-            except OSError as error:
-                raise UsageError(f"Cannot write the data files in {self.path}: {error.strerror}.") from error
+        for name, data in script.files.items():
+            if digests[name] != self._data_files.get(name):
+                self._destination.write(replace(script, files={name: data}).write_files, name)
         self._write_as_is(SCRIPT, script.source)
-        for name in self._data_files.keys() - digests.keys():
-            (self.path / name).unlink(missing_ok=True)
+        self._remove(self._data_files.keys() - digests.keys())
         self._data_files = digests
 
     def write_draft(self, script: Script) -> None:
         """Write the best script so far. What an earlier run said about another script is taken back first."""
-        for name in (REPORT, ISSUE):
-            (self.path / name).unlink(missing_ok=True)
+        self._remove([REPORT, ISSUE])
         self._write_script(script)
 
     def write_result(self, report: Report, script: Script | None, recording: Recording | None) -> Report:

@@ -10,9 +10,10 @@ from helpers import FIXTURES, minrepro, needs_gpu, run_source
 
 from minrepro.capture.blame import find_blames, make_recording
 from minrepro.capture.command import Command
-from minrepro.capture.launch import launch
+from minrepro.capture.launch import Job
 from minrepro.capture.signals import Forwarder
 from minrepro.machine.gpus import all_gpus, with_uuid
+from minrepro.model.budget import Budget
 from minrepro.model.threads import Threads
 
 pytestmark = needs_gpu
@@ -131,7 +132,7 @@ def test_the_card_is_recorded_by_its_uuid(tmp_path):
         (tmp_path / "job.py").write_text(f"import {name}\n{source}")
         with contextlib.closing(Threads()) as threads:
             command = Command((sys.executable, str(tmp_path / "job.py")))
-            run = launch(command, tmp_path / name, {}, threads, print, Forwarder(()))
+            run = Job(command, tmp_path / name, {}, threads, print, Forwarder(Budget())).watch()
         recording = make_recording(find_blames(run)[0], run)
         assert with_uuid(recording.gpu_uuid, all_gpus()) and recording.peak_bytes > 0
 

@@ -12,6 +12,7 @@ import itertools
 import json
 import sys
 import time
+import weakref
 from typing import Any, Callable, Iterable, Sequence
 
 import jax
@@ -19,10 +20,12 @@ import numpy as np
 
 from ..arrays import is_float
 from ..frames import unseen_in_tracebacks
-from ..journal import ERROR_TAG, KEPT_FILES, Journal, Template
+from ..journal import KEPT_FILES, Journal, Stop, Template
 from ..layout import cuda_libraries
 from ..locations import PROBE, format_line, frames_of, user_line
+from ..marks import is_from_a_call
 from ..memory import describe_when_short
+from ..patching import patch
 from ..verdicts import Schedule, scale_of
 from . import settings, uncompiled
 from .compare import CpuComparison
@@ -59,6 +62,8 @@ class Tracer:
         self._timer = Timer(self) if journal.options.get("slow") else None
         self._keys = itertools.count(1)
         self._kept = 0
+        self._lowered: weakref.WeakKeyDictionary[Any, Graph | None] = weakref.WeakKeyDictionary()
+        self._stops_at: Any = None  # an executor whose next call is to raise `Stop`
         self._executables: dict[int, Graph] = {}
         self._device: str | None = None
         self._gpu: Any = None
@@ -150,13 +155,13 @@ class Tracer:
             graph = self.graph({"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}, jaxpr)
         computation = self.watch(graph, "lower", lambda: original(jaxpr, *args, **kwargs))
         with self.journal.guarded():
-            computation._minrepro_graph = graph
+            self._lowered[computation] = graph
             self._follow(getattr(computation, "_device_list", None))
         return computation
 
     def compile(self, original: Any, computation: Any, *args: Any, **kwargs: Any) -> Any:
         is_cached = getattr(computation, "_executable", None) is not None
-        graph = None if is_cached else getattr(computation, "_minrepro_graph", None)
+        graph = None if is_cached else self._lowered.get(computation)
         executable = self.watch(graph, "compile", lambda: original(computation, *args, **kwargs))
         with self.journal.guarded():
             if graph is not None:
@@ -166,6 +171,28 @@ class Tracer:
         return executable
 
     def execute(self, original: Any, executor: Any, *args: Any) -> Any:
+        """Run a computation. One that used up donated arguments returns even if the run is to stop.
+
+        Otherwise the script would have neither its old state nor its new one. It is stopped at the next such call.
+        """
+        if executor is self._stops_at:
+            self._stops_at = None
+            raise Stop(1)
+        results = []
+
+        def run() -> Any:
+            results.append(original(executor, *args))
+            return results[0]
+
+        try:
+            return self._watch_run(run, executor, args)
+        except Stop:
+            if not results or not any(isinstance(arg, jax.Array) and arg.is_deleted() for arg in args):
+                raise
+        self._stops_at = executor
+        return results[0]
+
+    def _watch_run(self, run: Callable[[], Any], executor: Any, args: Sequence[Any]) -> Any:
         graph = self._executables.get(id(getattr(executor, "xla_executable", None)))
         copies = None
         with self.journal.guarded():
@@ -175,7 +202,7 @@ class Tracer:
                 copies = [arg if describe_array(arg) is None else np.array(arg) for arg in args]
         waits = self.journal.options.get("sync") or self._timer is not None
         wait, started = jax.block_until_ready if waits else lambda results: results, time.perf_counter()
-        results = self.watch(graph, "run", lambda: wait(original(executor, *args)))
+        results = self.watch(graph, "run", lambda: wait(run()))
         if self._timer is not None and graph is not None:
             self._timer.ran(graph, time.perf_counter() - started)
         if copies is not None and graph is not None:
@@ -230,7 +257,7 @@ class Tracer:
         """Record an error that no hook saw: one raised while tracing, differentiating or checking shapes."""
         traceback = traceback or error.__traceback__
         is_copy = "StackTrace" in type(error).__name__  # a cause that JAX made up, with frames that never ran
-        content = None if is_copy or hasattr(error, ERROR_TAG) else read_traceback(traceback)
+        content = None if is_copy or is_from_a_call(error) else read_traceback(traceback)
         if content is not None and any(content[part] for part in ("jaxprs", "call", "loop", "shard_map")):
             serial, _ = self.begin(self.graph(content), "trace", frames_of(traceback)[-1][0])
             self.journal.raised(serial, error)
@@ -253,7 +280,7 @@ def _hook(journal: Journal, module: str, path: str, replacement: Callable[..., A
         journal.log_fault(f"jax {jax.__version__} has no {module}.{path}, so some failures will not be recorded.")
         return
     hooked = functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
-    setattr(owner, name, unseen_in_tracebacks(hooked))
+    patch(owner, name, unseen_in_tracebacks(hooked))
 
 
 def install(journal: Journal) -> None:

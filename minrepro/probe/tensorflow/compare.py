@@ -1,13 +1,14 @@
-"""--compare cpu. A graph shows only its outputs, so in this mode functions run eagerly."""
+"""--compare cpu: runs the heavy ops again on the CPU. Those of a function are seen in a replay of its first calls."""
 
 from __future__ import annotations
 
 import re
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow as tf
 
 from .. import arrays
+from .functions import FunctionCall
 from .recorder import Begun, Recorder, Rerun
 
 _COMPARED = re.compile(r"Conv|MatMul|Einsum|Pool|BatchNorm|Softmax|Resize|FFT|^(Sum|Mean|Cumsum)$")
@@ -22,6 +23,12 @@ class CpuComparison:
 
     def before_gradient(self, targets: Sequence[Any]) -> None:
         """Gradient ops are compared like any other."""
+
+    def after_function(
+        self, begun: Begun, call: FunctionCall, outputs: Sequence[Any], replay: Callable[[], list[Any]]
+    ) -> None:
+        if begun.device != "cpu" and begun.template.successes <= _CHECKS_PER_CALL:
+            replay()
 
     def after(self, begun: Begun, op: str, result: Any, rerun: Rerun) -> None:
         got = tf.nest.flatten(result)[0]

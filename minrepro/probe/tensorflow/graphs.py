@@ -6,13 +6,14 @@ what the loop or branch was given.
 
 from __future__ import annotations
 
+import re
 from typing import Any, Iterable, Sequence
 
 from .signatures import signature_of
 from .tensors import constant_of
 
 _MUST_COMPILE = "_XlaMustCompile"
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 # Op -> the attributes that name its bodies, and how many of its inputs they do not receive.
 _BODIES = {
     "While": (("body",), 0),
@@ -22,12 +23,16 @@ _BODIES = {
 _MAX_NODES = 200_000
 
 
+def is_of_gradient(node_name: str) -> bool:
+    return re.search(r"(^|/)(gradient_tape|gradients(_\d+)?)/", node_name) is not None
+
+
 def is_compiled(function: Any) -> bool:
     attributes = function.cached_definition.attr
     return _MUST_COMPILE in attributes and bool(attributes[_MUST_COMPILE].b)
 
 
-def _function_named(graph: Any, name: str) -> Any:
+def function_named(graph: Any, name: str) -> Any:
     while graph is not None:
         function = graph._get_function(name)
         if function is not None:
@@ -70,14 +75,14 @@ class _Flattener:
         """Return the op's outputs, if it only passes on those of other nodes."""
         if op.type == "Identity":
             return inputs
-        if op.type in _CALLS:
-            function = _function_named(op.graph, op.get_attr("f").name)
+        if op.type in CALLS:
+            function = function_named(op.graph, op.get_attr("f").name)
             return self.add_function(function, inputs, compiled)[: len(op.outputs)] if function else []
         attributes, skipped = _BODIES.get(op.type.replace("Stateless", ""), ((), 0))
         for attribute in attributes:
             value = op.get_attr(attribute)
             for body in value if isinstance(value, list) else [value]:
-                function = _function_named(op.graph, body.name)
+                function = function_named(op.graph, body.name)
                 if function is not None:
                     self.add_function(function, inputs[skipped:], compiled)
         return []

@@ -1,19 +1,21 @@
-"""--nan. A graph shows only its outputs, so in this mode functions run eagerly."""
+"""--nan: finds the op that made a non-finite value. A function that gives one is replayed op by op."""
 
 from __future__ import annotations
 
 import re
 from collections import OrderedDict
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import tensorflow as tf
 
 from .. import arrays
-from ..journal import ERROR_TAG
+from ..marks import is_from_a_call
+from .functions import FunctionCall
 from .recorder import Begun, Recorder, Rerun
 
 _WRITES_A_VARIABLE = re.compile(r"Assign\w*VariableOp|Resource(Sparse)?Apply|ResourceScatter")
 _MAX_TRACKED = 4096
+_NAN = 2  # of `arrays.level`
 
 
 class Suspect(NamedTuple):
@@ -47,9 +49,32 @@ class NonFiniteWatch:
                 if made > given:
                     suspect = self._latest = Suspect(begun, *arrays.non_finite_finding(op, made, given))
             if made and suspect is not None:
-                self._spoilt[tensor._id] = suspect
-                if len(self._spoilt) > _MAX_TRACKED:
-                    self._spoilt.popitem(last=False)
+                self._spoil(tensor, suspect)
+
+    def _spoil(self, tensor: Any, suspect: Suspect) -> None:
+        self._spoilt[tensor._id] = suspect
+        if len(self._spoilt) > _MAX_TRACKED:
+            self._spoilt.popitem(last=False)
+
+    def after_function(
+        self, begun: Begun, call: FunctionCall, outputs: Sequence[Any], replay: Callable[[], list[Any]]
+    ) -> None:
+        """Replay a call that has returned or stored a non-finite value. Where that shows no op, blame the whole."""
+        stored = [after for before, after in call.changes() if arrays.level(after) and not arrays.level(before)]
+        if not stored and not any(map(arrays.level, outputs)):
+            return
+        for output, replayed in zip(outputs, replay()):
+            if suspect := self._suspect_of([replayed]):
+                self._spoil(output, suspect)
+        if any(map(arrays.level, call.given())):
+            return
+        whole = Suspect(begun, *arrays.non_finite_finding("A function", _NAN, 0))
+        if _NAN in map(arrays.level, stored):
+            self._stop(whole)
+        for output in outputs:
+            if arrays.level(output) == _NAN and self._suspect_of([output]) is None:
+                self._latest = whole
+                self._spoil(output, whole)
 
     def before_gradient(self, targets: Sequence[Any]) -> None:
         suspect = self._suspect_of(targets)
@@ -57,7 +82,7 @@ class NonFiniteWatch:
             self._stop(suspect)
 
     def _give_up(self, error: BaseException) -> None:
-        if self._latest is not None and not hasattr(error, ERROR_TAG):
+        if self._latest is not None and not is_from_a_call(error):
             self._stop(self._latest)
 
     def _stop(self, suspect: Suspect) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import re
@@ -13,11 +12,13 @@ import tensorflow as tf
 from tensorflow.python.eager import context, core
 from tensorflow.python.util import tf_stack
 
-from ..journal import ERROR_TAG, KEPT_FILES, Journal, Template, message_of
+from ..journal import KEPT_FILES, Journal, Template, message_of
 from ..locations import format_line, is_users, user_line
+from ..marks import marked, put_mark
 from ..memory import host_capacity, host_use
 from ..protocol import CallTemplate, MemoryDescription, TensorDescription
 from . import settings
+from .graphs import is_of_gradient
 from .signatures import Signature
 from .tensors import decode, describe_tensor, key_of, storage_of, tensor_key, values_of
 
@@ -40,8 +41,12 @@ class Begun(NamedTuple):
     is_tracing: bool = False
 
 
+def _last_users_line(lines: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
+    return next((line for line in lines[::-1] if is_users(line[0]) and _GENERATED not in line[0]), None)
+
+
 def _last_users(lines: Sequence[tuple[str, int]]) -> str | None:
-    return format_line(next((line for line in lines[::-1] if is_users(line[0]) and _GENERATED not in line[0]), None))
+    return format_line(_last_users_line(lines))
 
 
 class Recorder:
@@ -53,6 +58,7 @@ class Recorder:
         self._gpu: str | None = None
         self._graphs: dict[Hashable, int] = {}
         self._graphs_written = 0
+        self.replayed_op: Any = None  # the op of a graph that the next eager op stands for
 
     def _device(self, asked: str) -> str:
         """Return where an op runs. This waits for the first op, since the question makes TensorFlow load the driver."""
@@ -87,6 +93,11 @@ class Recorder:
             return None
         return MemoryDescription(on_gpu=False, capacity=host_capacity(), in_use=host_use(), held=[], by_step=[])
 
+    def _line_of_op(self) -> tuple[str, int] | None:
+        frames = (self.replayed_op.traceback or ()) if self.replayed_op is not None else ()
+        lines = [(frame.filename, frame.lineno) for frame in frames]
+        return _last_users_line(lines) or user_line(sys._getframe(1))
+
     def begin_op(self, signature: Signature, inputs: Sequence[Any], attributes: dict[str, Any], phase: str) -> Begun:
         operands: list[Any] = []
         keys = [
@@ -98,7 +109,7 @@ class Recorder:
         is_tracing = phase == "trace"
         # Shape inference is the same on every device, and autograph's frames are not the user's lines.
         device = "cpu" if is_tracing else self._device(context.context().device_name)
-        line = None if is_tracing else user_line(sys._getframe(1))
+        line = None if is_tracing else self._line_of_op()
         flags = None if is_tracing else settings.kernel_flags()
         key = (signature.op, phase, device, line, flags, repr(attributes), *keys)
         template = self.journal.template(key)
@@ -182,8 +193,7 @@ class Recorder:
             return
         if not self.journal.raised(begun.serial, shown, **self._details(begun, shown)):
             return
-        with contextlib.suppress(AttributeError):
-            setattr(error, ERROR_TAG, getattr(shown, ERROR_TAG))
+        put_mark(error, marked(shown))
         if self.journal.options.get("values", True) and not isinstance(shown, tf.errors.ResourceExhaustedError):
             self.keep_values(begun)
 
@@ -198,8 +208,7 @@ class Recorder:
         lines = [(name, int(number)) for name, number in _QUOTED_FRAME.findall(message)]
         lines = [line for line in lines if os.path.isfile(line[0])]  # older releases cut the paths short
         details = {"nodes": nodes, "location": _last_users(lines)}
-        is_gradient = nodes and re.search(r"(^|/)(gradient_tape|gradients(_\d+)?)/", nodes[0])
-        return {**details, "phase": "backward"} if is_gradient else details
+        return {**details, "phase": "backward"} if nodes and is_of_gradient(nodes[0]) else details
 
     def keep_values(self, begun: Begun) -> None:
         room = KEPT_FILES["values"]

@@ -16,18 +16,25 @@ import tensorflow as tf
 from ..frames import unseen_in_tracebacks
 from ..journal import Journal
 from ..memory import describe_when_short
+from ..patching import patch
 from ..profile import Profile
 
+_ATOMIC_FUNCTION = "eager.polymorphic_function.atomic_function"
 Begin = Callable[..., Any]  # takes the arguments of a hooked function; returns a Begun, or None to leave it unrecorded
 
 
 class _Thread(threading.local):
     busy = False  # in the tracer's own work, which may run ops too
     phase = "forward"
+    function: Any = None  # the Begun of the latest call of a function
 
 
 def _pairs(flat: Sequence[Any] | None) -> dict[str, Any]:
     return dict(zip(flat[::2], flat[1::2])) if flat else {}
+
+
+def _without_tapes() -> Any:
+    return importlib.import_module("tensorflow.python.eager.record").stop_recording()
 
 
 class Tracer:
@@ -35,7 +42,7 @@ class Tracer:
 
     def __init__(self, journal: Journal) -> None:
         # Imported here so that `install` can report a private module that has moved.
-        from . import compare, graphs, nonfinite, recorder, signatures, uncompiled
+        from . import compare, functions, graphs, nonfinite, recorder, signatures, uncompiled
 
         self.journal = journal
         self.recorder = recorder.Recorder(journal)
@@ -44,9 +51,9 @@ class Tracer:
         if journal.options.get("nan") or journal.options.get("compare"):
             kind = nonfinite.NonFiniteWatch if journal.options.get("nan") else compare.CpuComparison
             self.inspector = kind(self.recorder)
-            tf.config.run_functions_eagerly(True)
         self._comparison = uncompiled.Comparison(journal) if journal.options.get("eager") else None
         self._profile = Profile(journal) if journal.options.get("slow") else None
+        self.function_calls = functions.FunctionCalls()
         self._graphs = graphs
         self._signature_of = signatures.signature_of
 
@@ -95,6 +102,38 @@ class Tracer:
 
         return recorded
 
+    def inspecting(self, call_flat: Callable[..., Any]) -> Callable[..., Any]:
+        """A graph shows only its outputs. It runs as it is, and the inspector may then ask for a replay of its ops."""
+
+        @functools.wraps(call_flat)
+        def inspected(function: Any, *args: Any) -> Any:
+            if self.inspector is None or self.thread.busy or not tf.executing_eagerly():
+                return call_flat(function, *args)
+            with _without_tapes():
+                call = self._quietly(self.function_calls.begin, function, args)
+            outputs = call_flat(function, *args)
+            if call is not None and self.thread.function is not None and not self.journal.has_stopped:
+                with _without_tapes():
+                    replay = functools.partial(self._replay, call)
+                    self._quietly(self.inspector.after_function, self.thread.function, call, outputs or (), replay)
+            return outputs
+
+        return inspected
+
+    def _replay(self, call: Any) -> list[Any]:
+        """Replay a call from inside the tracer's own work. Its ops are recorded as if the script had run them."""
+        inputs, phase = call.copied_inputs(), self.thread.phase
+
+        def before_op(op: Any) -> None:
+            self.thread.phase = "backward" if self._graphs.is_of_gradient(op.name) else phase
+            self.recorder.replayed_op = op
+
+        self.thread.busy = False
+        try:
+            return list(call.replay(inputs, before_op))
+        finally:
+            self.thread.busy, self.thread.phase, self.recorder.replayed_op = True, phase, None
+
     def in_backward_phase(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def differentiate(*args: Any, **kwargs: Any) -> Any:
@@ -139,7 +178,7 @@ class Tracer:
         if not tf.executing_eagerly():
             return None  # it becomes a node of the graph that is being traced
         describe = functools.partial(self._graphs.describe_function, function)
-        begun = self.recorder.begin_graph("tf.function", function.name, describe, args)
+        begun = self.thread.function = self.recorder.begin_graph("tf.function", function.name, describe, args)
         if self._comparison is not None:
             with self.journal.guarded():
                 self._comparison.before(begun.serial, function, args)
@@ -160,7 +199,7 @@ def _wrap(journal: Journal, module: str, path: str, wrapper: Callable[[Any], Any
     except (ImportError, AttributeError):
         journal.log_fault(f"tensorflow {tf.__version__} has no {module}.{path}, so {what} are not recorded.")
     else:
-        setattr(owner, name, unseen_in_tracebacks(wrapper(function)))
+        patch(owner, name, unseen_in_tracebacks(wrapper(function)))
 
 
 def _hide_from_graphs() -> None:
@@ -174,6 +213,15 @@ def _hide_from_graphs() -> None:
     Ours().__enter__()
 
 
+def _inspect_functions(tracer: Tracer) -> None:
+    def telling(call_function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: tracer.function_calls.run(call_function, *args, **kwargs)
+
+    what = "the ops inside functions"
+    _wrap(tracer.journal, _ATOMIC_FUNCTION, "AtomicFunction.call_flat", tracer.inspecting, what)
+    _wrap(tracer.journal, "eager.context", "Context.call_function", telling, what)
+
+
 def install(journal: Journal) -> None:
     journal.environment["tensorflow"] = str(tf.__version__)
     try:
@@ -185,10 +233,12 @@ def install(journal: Journal) -> None:
         ("pywrap_tfe", "TFE_Py_FastPathExecute", tracer.fast_op, "eager ops"),
         ("pywrap_tfe", "TFE_Py_Execute", tracer.slow_op, "some eager ops"),
         ("framework.op_def_library", "_apply_op_helper", tracer.traced_op, "errors while tracing"),
-        ("eager.polymorphic_function.atomic_function", "AtomicFunction.call_flat", tracer.function_call, "functions"),
+        (_ATOMIC_FUNCTION, "AtomicFunction.call_flat", tracer.function_call, "functions"),
         ("client.session", "BaseSession._do_run", tracer.session_run, "v1 sessions"),
     ):
         _wrap(journal, module, path, functools.partial(tracer.recording, begin), what)
+    if tracer.inspector is not None:
+        _inspect_functions(tracer)
     with journal.guarded():
         _hide_from_graphs()
     journal.on_error.append(tracer.recorder.note_peak)

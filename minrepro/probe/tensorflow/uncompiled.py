@@ -11,6 +11,7 @@ from tensorflow.python.eager import context
 
 from ..journal import Journal
 from ..verdicts import Schedule, Wrong, judge, nudge_for, scale_of
+from .functions import value_of
 from .graphs import describe_function, is_compiled
 
 # XLA draws other random numbers, and what a graph has read from an iterator cannot be put back.
@@ -25,11 +26,6 @@ def _without_xla(function: Any) -> str:
     if not context.context().has_function(definition.signature.name):
         context.context().add_function_def(definition)
     return str(definition.signature.name)
-
-
-def _read(handle: Any) -> Any:
-    dtype = tf.as_dtype(handle._handle_data.shape_and_type[0].dtype)
-    return tf.identity(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype))
 
 
 def _floats(values: Sequence[Any]) -> list[Any]:
@@ -49,13 +45,13 @@ class Comparison:
     def _evaluate(name: str, outputs: int, inputs: Sequence[Any], values: Sequence[Any]) -> list[Any]:
         """`values` holds one for each input, and for a variable what it is to start from."""
         handles = [(item, value) for item, value in zip(inputs, values) if item.dtype == tf.resource]
-        before = [_read(handle) for handle, _ in handles]
+        before = [value_of(handle) for handle, _ in handles]
         try:
             for handle, value in handles:
                 tf.raw_ops.AssignVariableOp(resource=handle, value=tf.identity(value))
             given = [item if item.dtype == tf.resource else value for item, value in zip(inputs, values)]
             results = context.context().call_function(name.encode(), given, outputs) or []
-            return _floats([*results, *(_read(handle) for handle, _ in handles)])
+            return _floats([*results, *(value_of(handle) for handle, _ in handles)])
         finally:
             for (handle, _), value in zip(handles, before):
                 tf.raw_ops.AssignVariableOp(resource=handle, value=value)
@@ -86,13 +82,10 @@ class Comparison:
         nodes, wrong = describe_function(function)["nodes"], None
         is_repeatable = not any(_UNREPEATABLE.search(node.get("target", "")) for node in nodes)
         try:
-            values = [_read(item) if item.dtype == tf.resource else item for item in inputs]
+            values = [value_of(item) if item.dtype == tf.resource else item for item in inputs]
+            is_repeatable &= all(value is not None for value in values)  # each resource is a variable
             wrong = self._wrong(function, inputs, values, nodes) if is_repeatable else None
-        except (
-            tf.errors.OpError,
-            IndexError,
-            AttributeError,
-        ):  # an op that only XLA has, or a resource that is no variable
+        except tf.errors.OpError:  # an op that only XLA has
             is_repeatable = False
         if wrong is None:
             self._schedule.count(is_repeatable)

@@ -22,6 +22,7 @@ from .. import layout
 from ..frames import as_if_from, hide_probe
 from ..journal import Journal
 from ..locations import format_line, user_line
+from ..patching import patch
 from ..protocol import ArgumentDescription, CollectiveRecord
 from ..ring import Ring
 from ..stacks import offer_stacks
@@ -158,13 +159,13 @@ class Collectives:
         c10d, parallel = torch.distributed.distributed_c10d, sys.modules["torch.nn.parallel.distributed"]
         for name in (name for name in layout.COLLECTIVE_NAMES if hasattr(c10d, name)):
             recorded = self._public(name, getattr(c10d, name))
-            for module in (c10d, torch.distributed):  # torch tells its collectives by identity, under both names
-                setattr(module, name, recorded)
+            for module in (torch.distributed, c10d):  # torch tells its collectives by identity, under both names
+                patch(module, name, recorded)
         ddp = parallel.DistributedDataParallel
         for owner, name, around in (
             (parallel, "_verify_param_shape_across_processes", self._comparing_models),
             (ddp, "_sync_buffers", lambda model: self.made(layout.DDP_FORWARD, model.process_group)),
             (ddp, "_post_forward", self._after_forward),
         ):
-            setattr(owner, name, self._wrap(getattr(owner, name), around))
+            patch(owner, name, self._wrap(getattr(owner, name), around))
         os.register_at_fork(after_in_child=self.forget_process)

@@ -11,6 +11,7 @@ from typing import Any, Callable, Tuple
 import torch
 
 from ..frames import hide_probe
+from ..patching import patch
 from .hiding import never_compile
 
 Context = Tuple[str, int, Tuple[Tuple[str, Any], ...]]  # its kind, its number among those of the step, and its options
@@ -62,7 +63,7 @@ def _wrap(owner: Any, name: str, before: Callable[..., None] | None, after: Call
     never_compile(wrapped, with_callees=False)
     for function in filter(None, (before, after)):
         never_compile(function)
-    setattr(owner, name, staticmethod(wrapped) if isinstance(vars(owner).get(name), staticmethod) else wrapped)
+    patch(owner, name, staticmethod(wrapped) if isinstance(vars(owner).get(name), staticmethod) else wrapped)
 
 
 def _between(owner: Any, begin: str, end: str, kind: str) -> None:

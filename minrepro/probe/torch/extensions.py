@@ -14,6 +14,7 @@ import torch
 
 from ..frames import hide_probe
 from ..locations import installed_package
+from ..patching import patch
 from .hiding import never_compile
 from .recorder import Callee
 
@@ -55,4 +56,4 @@ def record_library_functions(tracer: Tracer) -> None:
     for function in (callee_of, record, hide_probe):
         never_compile(function)
     never_compile(apply, with_callees=False)
-    torch.autograd.Function.apply = classmethod(apply)
+    patch(torch.autograd.Function, "apply", classmethod(apply))

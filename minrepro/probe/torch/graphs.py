@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any, Callable
 import torch
 
 from ..frames import unseen_in_tracebacks
-from ..journal import ERROR_TAG, Template
+from ..journal import Template
 from ..locations import format_line, is_users, user_line
+from ..marks import is_from_a_call, marked, take_deferred
+from ..patching import patch
 from ..protocol import CallTemplate
 from . import compiler_settings, settings
 from .fx import Encoder, example_of
@@ -21,7 +23,7 @@ from .uncompiled import Comparison
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-_TRACED = "_minrepro_traced"
+_TRACED = "traced graph"
 _keys = itertools.count(1)
 
 
@@ -98,16 +100,17 @@ class _Graphs:
         try:
             return original(translator)
         except Exception as error:
-            if not hasattr(error, ERROR_TAG):
+            if not is_from_a_call(error):
                 with self._journal.guarded():
                     frames = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
                     frames = frames or [(translator.f_code.co_filename, translator.lineno)]
                     location = format_line(next((line for line in frames[::-1] if is_users(line[0])), None))
-                    setattr(error, _TRACED, _described(translator.output, translator.output.graph, "trace", location))
+                    traced = _described(translator.output, translator.output.graph, "trace", location)
+                    marked(error).deferred[_TRACED] = traced
             raise
 
     def note_error(self, error: BaseException) -> None:
-        if traced := vars(error).pop(_TRACED, None):
+        if traced := take_deferred(error, _TRACED):
             self._journal.raised(self._begin(*traced)[0], error)
 
 
@@ -118,7 +121,7 @@ def _hook(recorder: Recorder, module: str, path: str, replacement: Any) -> None:
     if original is None:
         recorder.journal.log_fault(f"torch {torch.__version__} has no {path}, so some compiled code is not recorded.")
     else:
-        setattr(owner, name, unseen_in_tracebacks(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
+        patch(owner, name, unseen_in_tracebacks(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
 
 
 def record_compiled_graphs(tracer: Tracer) -> None:

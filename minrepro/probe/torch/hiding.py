@@ -15,6 +15,7 @@ from typing import Any, Callable, Sequence
 import torch
 
 from ..frames import as_if_from
+from ..patching import patch
 
 _C = torch._C
 _DETOUR = torch.overrides.handle_torch_function.__code__
@@ -91,7 +92,7 @@ def hide_from_dynamos_trace() -> None:
         original(self, modes, *args, **kwargs)
         self.mode_stack = deque(variable for variable, mode in zip(self.mode_stack, modes) if not is_ours(mode))
 
-    state.__init__ = __init__
+    patch(state, "__init__", __init__)
 
 
 def never_compile(function: Callable[..., Any], with_callees: bool = True) -> None:

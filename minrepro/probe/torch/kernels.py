@@ -14,6 +14,7 @@ import torch
 from ..frames import hide_probe
 from ..layout import KERNEL_LAUNCH
 from ..locations import is_users
+from ..patching import patch
 from .hiding import never_compile
 from .recorder import Callee
 
@@ -88,4 +89,4 @@ def record_kernel_launches(tracer: Tracer) -> None:
             raise
 
     never_compile(run)
-    owner.run = run
+    patch(owner, "run", run)

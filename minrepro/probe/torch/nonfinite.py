@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Sequence
 
 import torch
 
-from ..journal import ERROR_TAG
+from ..marks import is_from_a_call
 from .recorder import Callee, Recorder
 from .tensors import local_tensor, tensors_in
 
@@ -153,7 +153,7 @@ class NonFiniteWatch:
 
     def _give_up(self, error: BaseException) -> None:
         """The script's own check raised. An error of an op is a failure in its own right."""
-        if self._latest is not None and not hasattr(error, ERROR_TAG) and self._skipped_steps < 1:
+        if self._latest is not None and not is_from_a_call(error) and self._skipped_steps < 1:
             self._stop(self._latest)
 
     def _stop(self, suspect: Suspect) -> None:

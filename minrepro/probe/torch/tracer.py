@@ -24,8 +24,10 @@ import torch
 
 from ..frames import as_if_unwatched, hide_probe
 from ..imports import imports
-from ..journal import ERROR_TAG, Journal
+from ..journal import Journal
+from ..marks import is_from_a_call
 from ..memory import describe_when_short
+from ..patching import patch
 from ..protocol import SceneDescription
 from . import contexts, hiding
 from .collectives import Collectives
@@ -260,7 +262,7 @@ class Tracer:
             was_busy, self.thread.busy = self.thread.busy, True
             self.catch_up()
             with self.journal.guarded():
-                if not (callee.is_composite and hasattr(error, ERROR_TAG)):
+                if not (callee.is_composite and is_from_a_call(error)):
                     serial = self.recorder.begin(function, callee, args, kwargs, self.thread.parent).serial
                     self._raised(serial, error, callee, args, kwargs, was_watched=False)
             self.thread.busy = was_busy
@@ -277,7 +279,7 @@ class Tracer:
     ) -> None:
         recorder = self.recorder
         with self.journal.guarded():
-            is_unexplained = not was_watched and not hasattr(error, ERROR_TAG)
+            is_unexplained = not was_watched and not is_from_a_call(error)
             if is_unexplained and frees_its_graph(callee, kwargs) and (node := failed_node(args[0])):
                 record, arguments = begin_node(recorder, node, (), serial)
                 recorder.raised(record.serial, error, (), arguments)
@@ -309,7 +311,7 @@ def _watch_backward_passes(tracer: Tracer) -> None:
             raise
 
     hiding.never_compile(run_backward)
-    torch.autograd._engine_run_backward = run_backward
+    patch(torch.autograd, "_engine_run_backward", run_backward)
 
 
 def _trace_new_threads(tracer: Tracer) -> None:
@@ -321,7 +323,7 @@ def _trace_new_threads(tracer: Tracer) -> None:
             tracer.enter_thread()
         bootstrap(thread)
 
-    thread_class._bootstrap_inner = traced_bootstrap
+    patch(thread_class, "_bootstrap_inner", traced_bootstrap)
 
 
 def install(journal: Journal) -> None:
