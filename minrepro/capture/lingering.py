@@ -11,7 +11,7 @@ from minrepro.capture.ranks import is_a_rank
 from minrepro.probe import layout
 from minrepro.trials.activity import family_of
 
-_USUAL_EXIT_S = 5.0  # an interpreter with a framework in it takes a second or two to exit
+_USUAL_EXIT_S = 8.0  # an interpreter with a framework in it takes seconds to exit on a busy machine
 
 
 def _is_long_ago(moment: float) -> bool:

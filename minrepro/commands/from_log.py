@@ -202,6 +202,7 @@ def from_log(
         operations=operations,
     )
     with open_session(options, progress, budget, "log") as session:
+        session.failure_is_public = True
         if log.operations:
             rebuild = _Rebuild(session, log, report, framework)
             result = rebuild.run() if run else rebuild.unverified()

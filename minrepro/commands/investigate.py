@@ -233,7 +233,8 @@ class Investigation:
         advice = Note(
             "A trivial convolution fails on it too, so nothing else was run. Send administrator.md to whoever runs it."
         )
-        script = self._wrapping.wrapped(smoke_test([self._framework.name], on_gpu=True), self._recording.failure.title)
+        title = self._symptom.masked(self._recording.mask).title
+        script = self._wrapping.wrapped(smoke_test([self._framework.name], on_gpu=True), title)
         found = list(hardware_faults(gpu))
         report = replace(known, verdict="environment", cause=Cause("environment", found[0].text))
         return Conclusion(report.with_findings(advice), script)

@@ -26,6 +26,7 @@ from minrepro.model.report import Report
 from minrepro.model.script import Script
 from minrepro.model.threads import Threads
 from minrepro.report.folder import OutputFolder
+from minrepro.report.sharing import shareable_report
 from minrepro.trials.limits import default_jobs, usable_cpus
 from minrepro.trials.local import LocalRunner
 from minrepro.trials.outcome import Runner
@@ -47,6 +48,7 @@ class Session:
     started: float = field(default_factory=time.monotonic)
     command: Command | None = None  # the user's, where minrepro runs it
     shares_a_gpu: bool = False
+    failure_is_public: bool = False  # it was read from a report that someone has posted
     _runners: dict[tuple[str, str | None], LocalRunner] = field(default_factory=dict)
     _cluster: Runner | None = None
 
@@ -114,7 +116,9 @@ class Session:
 
     def publish(self, report: Report, script: Script | None = None, recording: Recording | None = None) -> Result:
         """Write the result as it stands. More may follow."""
-        report = self.folder.write_result(replace(report, seconds=self.seconds), script, recording)
+        shared = report if self.failure_is_public else shareable_report(report, recording)
+        written = self.folder.write_result(replace(shared, seconds=self.seconds), script, recording)
+        report = replace(written, failure=report.failure, incident=report.incident)
         return Result(report, self.folder.path, script.source if script else None)
 
     def finish(self, report: Report, script: Script | None = None, recording: Recording | None = None) -> Result:

@@ -1,28 +1,23 @@
 """Takes the user's data out of a recording that is to be sent.
 
-The probe records no tensor values unless it is asked to. But a loop that handles its data one number at a time, such
-as `one_hot[row, token] = 1`, spells that data out in the arguments of its calls.
+The probe records no tensor values unless it is asked to. But a script may spell data out in the arguments of its
+calls: as scalars, or as the positions of a loop such as `one_hot[row, token] = 1`. The error may quote it too.
 """
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any
 
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import MOST_CONSTANTS_OF_A_LINE
 from minrepro.frameworks.vetting import harmless_variables
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.literals import Value
-from minrepro.model.program import Arg, Call
 from minrepro.model.recording import Event, Operand, Recording
 from minrepro.probe.layout import KERNEL_LAUNCH
-
-_QUOTED_SOURCE = re.compile(r'^\s+File ".*\n(?:\s{4}.*\n)*', re.MULTILINE)
-_VALUE_NAMES = ("value", "other", "fill_value", "constant_values", "x", "y", "on_value", "test_element")
-_TEXT_NAMES = re.compile(r"template|pattern|rewrite|message|msg$|fmt|file|path|prefix|stream|shared_name|container")
+from minrepro.symptoms import symptom_of
 
 
 def _masked(value: Value) -> Value:
@@ -71,39 +66,20 @@ def _without_series(recording: Recording) -> Recording:
     return replace(recording, events=tuple(map(levelled, recording.events)), earlier=tuple(map(levelled, earlier)))
 
 
-def _is_value(call: Call, arg: Arg) -> bool:
-    """Say whether an argument is a number that takes part as a tensor's element would, and so decides no shape."""
-    is_operand = call.name.startswith("__") and call.name != "__getitem__" and arg is call.args[-1]
-    return type(arg.value) in (int, float) and (is_operand or arg.name in _VALUE_NAMES)
-
-
-def _without_values(events: tuple[Event, ...], culprit: int | None) -> tuple[Event, ...]:
-    """Level a series of values even if its tensors grow from call to call, as they do while text is decoded."""
-    series: dict[tuple[object, ...], list[Value]] = defaultdict(list)
-    for call in (event.call for event in events):
-        for arg in (arg for arg in call.args if _is_value(call, arg)):
-            series[call.target, call.location, arg.name, type(arg.value)].append(arg.value)
-    last = {key: values[-1] for key, values in series.items() if len(set(values)) > MOST_CONSTANTS_OF_A_LINE}
-
-    def levelled(call: Call, arg: Arg) -> Arg:
-        key = (call.target, call.location, arg.name, type(arg.value))
-        value = last[key] if key in last and _is_value(call, arg) else arg.value
-        return replace(arg, value=_without_text(arg.name, value))
+def _coarsened(recording: Recording) -> Recording:
+    """Return the recording with only the safe part of each literal, in its calls and in its graphs."""
+    coarsening = Coarsening(recording.mask, recording.failure.message)
 
     def changed(event: Event) -> Event:
-        return replace(event, call=replace(event.call, args=tuple(levelled(event.call, a) for a in event.call.args)))
+        reach = max((operand.tensor.elements for operand in (*event.operands, *event.outputs)), default=0)
+        return replace(event, call=coarsening.call(event.call, reach, has_failed=event.serial == recording.culprit))
 
-    return tuple(event if event.serial == culprit else changed(event) for event in events)
-
-
-def _without_text(name: object, data: Any) -> Any:
-    """Take messages, patterns and file names out of an argument, or out of all the arguments in a graph."""
-    if isinstance(data, dict):
-        own = data.get("name") if "value" in data else None
-        return {key: _without_text(own if key == "value" else key, item) for key, item in data.items()}
-    if isinstance(data, list):
-        return [_without_text(name, item) for item in data]
-    return "" if isinstance(data, str) and isinstance(name, str) and _TEXT_NAMES.search(name) else data
+    return replace(
+        recording,
+        events=tuple(map(changed, recording.events)),
+        earlier=tuple(map(changed, recording.earlier)),
+        graphs=framework_named(recording.framework).graphs_without_data(recording.graphs, coarsening),
+    )
 
 
 def _without_kernels(event: Event) -> Event:
@@ -114,15 +90,11 @@ def _without_kernels(event: Event) -> Event:
 
 def shareable(recording: Recording, with_values: bool, with_kernels: bool) -> Recording:
     """Return the recording without what belongs to this machine and, unless they are asked for, without values."""
-    failure = replace(recording.failure, message=_QUOTED_SOURCE.sub("", recording.failure.message))
-    env = harmless_variables(recording.env)
-    recording = replace(recording, failure=failure, libraries=(), device_env={}, gpu_uuid=None, env=env)
     if not with_kernels:
-        events, earlier = (tuple(map(_without_kernels, each)) for each in (recording.events, recording.earlier))
-        recording = replace(recording, events=events, earlier=earlier)
-    if with_values:
-        return recording
-    graphs = framework_named(recording.framework).graphs_without_data(recording.graphs)
-    recording = _without_series(recording)
-    both, count = _without_values((*recording.earlier, *recording.events), recording.culprit), len(recording.earlier)
-    return replace(recording, earlier=both[:count], events=both[count:], values={}, graphs=_without_text(None, graphs))
+        events = tuple(map(_without_kernels, recording.events))
+        recording = replace(recording, events=events, earlier=tuple(map(_without_kernels, recording.earlier)))
+    if not with_values:
+        recording = replace(_coarsened(_without_series(recording)), values={})
+    env = harmless_variables(recording.env)
+    failure = symptom_of(recording.failure).masked(recording.mask.with_names(env.values()))
+    return replace(recording, failure=failure, libraries=(), device_env={}, gpu_uuid=None, env=env)

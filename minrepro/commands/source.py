@@ -26,6 +26,7 @@ from minrepro.machine.gpus import all_gpus, visible, with_uuid
 from minrepro.model.errors import Stopped, UsageError
 from minrepro.model.failure import Failure
 from minrepro.model.guess import Guess
+from minrepro.model.masking import Mask
 from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Report, Size
 from minrepro.model.script import Script
@@ -103,7 +104,7 @@ def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Se
         return stopped_before_a_script(known, session)
     if isinstance(found, NotFound):
         *_, ending = found.tried.values()
-        note = Note(f"As one file in the sandbox, the script does not fail the same way: {ending}")
+        note = Note(f"As one file in the sandbox, the script does not fail the same way: {Mask().title(ending)}")
         return Conclusion(known.with_findings(note))
     wrapping = Wrapping(session.folder.redactor, stack_line(job.environment))
     minimized = minimize_in_folder(found, oracle, wrapping, session, store)

@@ -100,6 +100,6 @@ class _Writer:
         except UsageError as error:  # the job's own status matters more than ours
             self._progress.notice(str(error))
             return
-        title = self._redactor.output(recording.failure.title)[:100]
+        title = recording.failure.title[:100]
         shown = self._destination.path / path.name
         self._progress.notice(f"Recorded {title!r} in {shown} ({path.stat().st_size:,} bytes).")

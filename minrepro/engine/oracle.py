@@ -12,6 +12,7 @@ from minrepro.engine.evidence import Evidence
 from minrepro.engine.trials import Trials
 from minrepro.model.budget import Budget
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.model.messages import is_out_of_memory
 from minrepro.reduce.subject import Subject
 from minrepro.symptoms.base import Symptom
@@ -84,7 +85,7 @@ class Oracle(Generic[T]):
 
     def title(self, case: T) -> str:
         """Return the first line for the case's script, worded as its last failing trial was."""
-        failure, _ = self._shown.get(self.subject.fingerprint(case), (self.symptom.failure, None))
+        failure, _ = self._shown.get(self.subject.fingerprint(case)) or (self.symptom.masked(Mask()), None)
         placed = self.subject.placed(case, self.symptom.failure)
         return self.symptom.title(Failure(failure.kind, failure.type, failure.message, placed.op, placed.phase))
 

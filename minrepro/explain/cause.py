@@ -10,6 +10,7 @@ from minrepro.engine.programs import Programs
 from minrepro.explain.workarounds import Tried, try_twin
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.model.messages import is_sticky
 from minrepro.model.program import Program
 from minrepro.model.report import Cause
@@ -65,7 +66,8 @@ def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, su
             and not each.large.same
             and all(map(_refuses, (each.small, each.large)))
         ):
-            return f"{call} is refused {each.twin.where} too: {each.large.summary[:_MAX_QUOTED].rstrip('.')}."
+            error = Mask.of_program(first.program).title(each.large.summary)
+            return f"{call} is refused {each.twin.where} too: {error[:_MAX_QUOTED].rstrip('.')}."
     # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
     outcomes = [subject.shape_only_run(case) for case in (program, first.program)]
     if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):

@@ -68,7 +68,7 @@ def explain(
     needs = threads.start(find_needs, program, framework, oracle.observation, threads) if is_steady else None
     known = [each for each in subject.workarounds(program) if is_steady and each.apply(original) != original]
     tried = threads.map(lambda each: try_twin(each, program, original, oracle.observation, threads), known)
-    workarounds, changed_errors = as_notes(known, tried)
+    workarounds, changed_errors = as_notes(known, tried, recording.mask)
     has_own_code = any(map(framework.holds_users_code, program.calls))
     if has_own_code:
         cause = own_kernel(failure)

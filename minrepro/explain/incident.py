@@ -9,13 +9,15 @@ from dataclasses import replace
 from minrepro.explain import ranks
 from minrepro.explain.earlier import changes
 from minrepro.frameworks.base import Framework, family_of, likeliest_culprit
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Apply, Lambda, Ref, Value
-from minrepro.model.program import Call, Program
+from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Event, Recording
 from minrepro.model.report import Incident
 
 _MOST_ORIGINS = 4
+_LONGEST_ARGUMENT = 80
 _SERIAL = re.compile(r"(?:.*/)?(\d+)[:.]\d+")  # in the name of a result or of an input
 
 
@@ -36,17 +38,22 @@ def _as_written(name: str | None) -> str:
     return (name or "").removesuffix("_")
 
 
-def _call_text(call: Call, shown: dict[str, str], framework: Framework) -> str | None:
+def _call_text(call: Call, shown: dict[str, str], recording: Recording, framework: Framework) -> str | None:
+    """Spell the call with `shown` for its tensors, and with `...` for what is long, or may be data."""
     if call.args and isinstance(call.args[0].value, Lambda):  # a loop that a guess has made up around the user's body
         return None
     writer = framework.writer(Program({}, ()))
     writer.text.update(shown)
 
-    def text(value: Value) -> str:
-        spelled = "..." if _is_code(value) else writer.literal(value)
-        return spelled if len(spelled) <= 80 else "..."
+    def text(arg: Arg, safe: Arg) -> str:
+        is_shown = not _is_code(arg.value) and repr(arg.value) == repr(safe.value)
+        spelled = writer.literal(arg.value) if is_shown else "..."
+        if len(spelled) > _LONGEST_ARGUMENT:
+            spelled = "..."
+        return f"{_as_written(arg.name)}={spelled}" if arg.keyword else spelled
 
-    args = (f"{_as_written(arg.name)}={text(arg.value)}" if arg.keyword else text(arg.value) for arg in call.args)
+    safe_call = Coarsening(recording.mask).call(call, reach=max(recording.mask.sizes, default=0))
+    args = map(text, call.args, safe_call.args)
     return f"{call.target.replace('torch.nn.functional.', 'F.')}({', '.join(args)})"
 
 
@@ -101,11 +108,13 @@ def _of_one_process(
         alike = [call for call in first.calls if family_of(call) == family_of(blamed)]
         if call := next((each for each in alike if names & {r.name for r in each.results}), next(iter(alike), None)):
             event = _event_of(call, recording) or (event if event and event.graph is None else None)
-            call_text = _call_text(call, {name: str(first.tensors[name]) for name in call.operands}, framework)
+            shown = {name: str(first.tensors[name]) for name in call.operands}
+            call_text = _call_text(call, shown, recording, framework)
     if event is None or event.graph is not None:
         return Incident(failure.location, scene.module, scene.step, call_text, is_in_backward=is_in_backward)
     if event.replayable and (call_text is None or len(event.operands) < 8):
-        call_text = _call_text(event.call, {str(i): str(o.tensor) for i, o in enumerate(event.operands)}, framework)
+        shown = {str(index): str(operand.tensor) for index, operand in enumerate(event.operands)}
+        call_text = _call_text(event.call, shown, recording, framework)
     value, limit = framework.offending_index(event, recording) or (None, None)
     return Incident(
         failure.location or event.call.location,

@@ -17,7 +17,8 @@ def has_no_op(recording: Recording) -> bool:
 def what_happened(recording: Recording) -> Note:
     failure = recording.failure
     where = f" at {failure.location}" if failure.location else ""
-    text = f"The framework raised this{where}, with no op behind it that a script could replay: {failure.title}"
+    title = recording.mask.title(failure.title)
+    text = f"The framework raised this{where}, with no op behind it that a script could replay: {title}"
     return Note(text, "no-script")
 
 

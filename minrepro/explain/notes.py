@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from minrepro.model.budget import StopReason
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Verified
@@ -46,7 +48,8 @@ def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
 
 def survived(error: Failure) -> Note:
     where = f" at {error.location}" if error.location else ""
-    text = f"A framework call raised an error{where}, but nothing shows that this ended the run: {error.title[:200]}"
+    title = Mask().title(error.title)[:200]
+    text = f"A framework call raised an error{where}, but nothing shows that this ended the run: {title}"
     return Note(f"{text.rstrip('.')}. To reduce it, let it be the error that ends the run.", "hint")
 
 
@@ -63,7 +66,8 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, str], spared_ne
     if recording.has_lost_its_step:
         text = f"The step is longer than the recording, which holds its last {len(recording.events):,} calls"
         notes.append(Note(f"{text} and the first of each distinct one.", "context"))
-    notes += [Note(f"Tried {description}: {ending}", "tried") for description, ending in tried.items()]
+    for description, ending in tried.items():
+        notes.append(Note(f"Tried {description}: {recording.mask.title(ending)}", "tried"))
     culprit = recording.event(recording.culprit)
     if recording.rank is not None:
         notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
@@ -136,11 +140,24 @@ def about_runs(verified: Verified, failure: Failure, was_redacted: bool) -> tupl
     return tuple(notes)
 
 
+def _holds_users_values(program: Program, has_guessed_values: bool) -> bool:
+    """Return whether the script holds a number or a text that a recording would not disclose."""
+    coarsening = Coarsening(Mask.of_program(program))
+    recipes = [tensor.values for tensor in program.inputs.values()]
+    if any(recipe.data is not None for recipe in recipes):
+        return True
+    constants = [recipe.number for recipe in recipes if recipe.kind == "constant" and math.isfinite(recipe.number)]
+    if not has_guessed_values and any(coarsening.element(number) != number for number in constants):
+        return True
+    reach = max(coarsening.mask.sizes, default=0)
+    return any(repr(coarsening.call(call, reach).args) != repr(call.args) for call in program.calls)
+
+
 def about_program(program: Program, has_guessed_values: bool) -> tuple[Note, ...]:
     notes = []
-    if any(tensor.values.data is not None for tensor in program.inputs.values()):
+    if _holds_users_values(program, has_guessed_values):
         notes.append(Note("The reproducer holds values from your run. Look at them before you share it.", "data"))
-    elif any(t.values.kind == "constant" and math.isnan(t.values.number) for t in program.inputs.values()):
+    if any(t.values.kind == "constant" and math.isnan(t.values.number) for t in program.inputs.values()):
         notes.append(Note("A NaN had reached this call. Run again with --nan to find where it was made.", "hint"))
     if has_guessed_values:
         notes.append(Note("The run's own values were not recorded. Those in the script are a guess.", "data"))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from minrepro.engine.oracle import Observation
 from minrepro.explain.needs import Trial
 from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.masking import Mask
 from minrepro.model.program import Program
 from minrepro.model.report import Note
 from minrepro.model.threads import Threads
@@ -41,7 +42,9 @@ def try_twin(
     return Tried(twin, first.result(), second.result() if second else trial(twin.apply(original)))
 
 
-def as_notes(workarounds: Iterable[Workaround], tried: Iterable[Tried]) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
+def as_notes(
+    workarounds: Iterable[Workaround], tried: Iterable[Tried], mask: Mask
+) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
     """Return the workarounds that work, and the other back ends that only change the error."""
     working, changing = [], []
     for workaround, each in zip(workarounds, tried):
@@ -53,6 +56,6 @@ def as_notes(workarounds: Iterable[Workaround], tried: Iterable[Tried]) -> tuple
             and each.large.is_known
             and not (each.large.same or each.large.passed)
         ):
-            text = f"{workaround.text} only changes the error, to: {each.large.summary[:160]}"
+            text = f"{workaround.text} only changes the error, to: {mask.title(each.large.summary)[:160]}"
             changing.append(Note(text, "changes-error"))
     return tuple(working), tuple(changing)

@@ -13,6 +13,7 @@ from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.domains import Departure
 from minrepro.frameworks.remedies import Remedy
 from minrepro.frameworks.writer import Writer
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.guess import Guess
 from minrepro.model.program import Call, Program
 from minrepro.model.recording import Event, Recording
@@ -139,7 +140,7 @@ class Framework(Rules, abc.ABC):
         """Return the step that failed, as a measure of where the reduction started."""
 
     @abc.abstractmethod
-    def graphs_without_data(self, graphs: dict[str, Any]) -> dict[str, Any]:
+    def graphs_without_data(self, graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
         """Return a recording's graphs without the constants that may be the user's data."""
 
     @abc.abstractmethod

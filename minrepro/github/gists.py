@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from minrepro.github.client import GitHub
 from minrepro.github.receipts import Receipt
-from minrepro.model import archive
+from minrepro.model import archive, codec
 from minrepro.model.errors import UsageError
 from minrepro.model.recording import Recording
+from minrepro.model.report import Report
 from minrepro.report.folder import DEFAULT_PARENT, ISSUE, REPLY, REPORT, SCRIPT
 
 _SHARED = (SCRIPT, ISSUE, "repro.hlo.txt", "cudnn_api.log", "cudnn_frontend.log")
@@ -54,6 +56,15 @@ def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
+def _warnings_in(report_file: Path) -> list[str]:
+    """Return the findings which say that the script holds the user's own values or code."""
+    try:
+        report = codec.decode(Report, json.loads(report_file.read_bytes()))
+    except (OSError, ValueError):
+        return ["There is no readable report.json to say whether this holds your own values or code. Read it first."]
+    return [note.text for note in report.findings if note.kind in ("data", "source")]
+
+
 def _of_folder(folder: Path) -> Draft:
     present = [path for name in _SHARED if _is_plain_file(path := folder / name)]
     files = {p.name: p.read_text("utf-8", "replace") for p in present if 0 < p.stat().st_size <= _MAX_FILE_BYTES}
@@ -61,12 +72,14 @@ def _of_folder(folder: Path) -> Draft:
         raise UsageError(f"{folder} holds no result to publish.")
     left_out = [path.name for path in (*present, *sorted(folder.glob("*.npy"))) if path.name not in files]
     title = files[ISSUE].partition("\n")[0].lstrip("# ").replace("\\", "")
-    remark = f"Not sent, as binary or too large: {', '.join(left_out)}" if left_out else ""
+    remarks = _warnings_in(folder / REPORT)
+    if left_out:
+        remarks.append(f"Not sent, as binary or too large: {', '.join(left_out)}")
     lead = f"{'Minimal reproducer' if SCRIPT in files else 'Details'}, with versions and the full error:"
     if _is_plain_file(folder / REPLY):
         reply = (folder / REPLY).read_text("utf-8", "replace")
         lead = f"{reply}\n{'The script and the details' if SCRIPT in files else 'Details'}:"
-    return Draft(Receipt(folder / _RECEIPT, "your gists"), title, files, remark, lead)
+    return Draft(Receipt(folder / _RECEIPT, "your gists"), title, files, "\n".join(remarks), lead)
 
 
 def _of_recording(path: Path) -> Draft:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Value
+from minrepro.model.masking import Mask
 from minrepro.model.memory import Memory
 from minrepro.model.messages import is_from_runtime
 from minrepro.model.program import Call, Program
@@ -14,6 +17,15 @@ from minrepro.model.ranks import Rank
 from minrepro.model.tensor import Data, Tensor
 
 _LONG_STEP = 1000  # calls
+
+
+def _graph_fields(data: Any, key: str) -> Iterator[Any]:
+    """Yield the plain values of all the fields of this name, at any depth of a graph's JSON."""
+    if isinstance(data, dict) and isinstance(data.get(key), str | list):
+        yield data[key]
+    if isinstance(data, dict | list):
+        for item in data.values() if isinstance(data, dict) else data:
+            yield from _graph_fields(item, key)
 
 
 @dataclass(frozen=True)
@@ -103,6 +115,17 @@ class Recording:
         """Say whether the ring has overflowed within the step that failed."""
         ends = [event for event in self.events if event.phase == "backward" and event.node < 0 and event.finished]
         return len(self.events) > _LONG_STEP and self.events[0].serial > 1 and not ends
+
+    @cached_property
+    def mask(self) -> Mask:
+        """The mask for messages about this run. It admits the sizes and the names that the recording holds."""
+        events = (*self.earlier, *self.events)
+        tensors = {operand.tensor for event in events for operand in (*event.operands, *event.outputs)}
+        mask = Mask.of(tensors, (event.call for event in events))
+        sizes = {size for shape in _graph_fields(self.graphs, "shape") for size in shape or () if type(size) is int}
+        names = [name for key in ("name", "primitive", "target") for name in _graph_fields(self.graphs, key)]
+        names += [self.scene.module, *self.scene.weights.values(), *self.environment.values()]
+        return replace(mask, sizes=mask.sizes | sizes).with_names(name for name in names if isinstance(name, str))
 
     def could_have_held(self, program: Program) -> bool:
         """Say whether its inputs fit the memory that ran out. A graph describes values that were never made."""

@@ -76,6 +76,13 @@ _NOT_BEHAVIOUR = re.compile(
     r"|^TF_VAR_|^JAX_PLATFORM|^XLA_PYTHON_CLIENT|^JAX_TRACEBACK|^JAX_COORD|^PYTORCH_BUILD|^PYTORCH_NVML"
     r"|_(URL|HOST|PORT|ADDR|ADDRESS)$|^TRITON_SERVER"  # an inference server has the compiler's name
 )
+# Variables and flags that say where a library is to write its logs and dumps.
+_OUTPUT_VARIABLE = re.compile(
+    r"(CUDA|CUDNN|CUBLAS|CUBLASLT|NCCL|MKL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|TRITON|MLIR|KINETO|XLA|JAX|TF|ONEDNN|DNNL)"
+    r"(_\w*)?_(LOGDEST_DBG|LOG_FILE|LOGS_OUT|DEBUG_FILE|OUTPUT_FILE|TRACE|DUMP\w*|DEBUG_DIR|REPRODUCER_PATH|COREDUMP\w*)"
+    r"|TORCH_COMPILE_DEBUG|TF_CPP_VLOG_FILENAME|GLOG_log_dir"
+)
+_OUTPUT_FLAG = re.compile(r"--\w*(dump|cache_dir|cache_file)")
 DEVICE_VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 
 
@@ -93,5 +100,15 @@ def is_behaviour_variable(name: str) -> bool:
     return bool(_BEHAVIOUR.fullmatch(name)) and not _NOT_BEHAVIOUR.search(name)
 
 
+def without_outputs(environ: Mapping[str, str]) -> Dict[str, str]:
+    """Return the variables without the places for logs and dumps. A trial would overwrite what the job left there."""
+    kept = {name: value for name, value in environ.items() if not _OUTPUT_VARIABLE.fullmatch(name)}
+    for name in [name for name in kept if name.endswith("XLA_FLAGS")]:
+        flags = [flag for flag in kept.pop(name).split() if not _OUTPUT_FLAG.match(flag)]
+        if flags:
+            kept[name] = " ".join(flags)
+    return kept
+
+
 def behaviour_variables(environ: Mapping[str, str]) -> Dict[str, str]:
-    return {name: environ[name] for name in sorted(environ) if is_behaviour_variable(name)}
+    return without_outputs({name: environ[name] for name in sorted(environ) if is_behaviour_variable(name)})

@@ -49,4 +49,4 @@ class Variables:
 
     def now(self) -> dict[str, str]:
         merged = {**self._at_import, **{name: os.environ.get(name) for name in list(self._changed)}}
-        return {name: value for name, value in sorted(merged.items()) if value is not None}
+        return layout.behaviour_variables({name: value for name, value in merged.items() if value is not None})

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.writer import Writer
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.model.program import Arg, Program
 from minrepro.model.report import Cause, Note, Verified
 from minrepro.model.script import Script
@@ -155,6 +156,10 @@ class Symptom(abc.ABC):
         """Return the first line of a script. `shown` is worded as that script fails, and names the op."""
         return shown.title
 
+    def masked(self, mask: Mask) -> Failure:
+        """Return the failure with only what may be shared of its message."""
+        return replace(self.failure, message=mask.text(self.failure.message))
+
     def quoted(self, verified: Verified) -> str:
         """Return what an issue quotes of a run of the script."""
         return verified.output
@@ -169,4 +174,4 @@ class Symptom(abc.ABC):
 
     def without_op(self) -> str:
         """Return the sentence for a run that failed so with no framework call behind it."""
-        return f"No framework op is behind this: {self.failure.title}"
+        return f"No framework op is behind this: {self.masked(Mask()).title}"

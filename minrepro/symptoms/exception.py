@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask, could_be
 from minrepro.model.messages import core_sentence, error_codes, is_sticky, lingers
 from minrepro.model.report import Cause
 from minrepro.model.wording import Wording, wording_of
@@ -52,10 +53,8 @@ class Raised(Symptom):
             return False
         # A sticky error takes the type of whichever call happens to report it.
         has_same_type = found.type == ours.type or self.is_reported_late
-        return has_same_type and (core_sentence(found.message), error_codes(found.message)) == (
-            self._sentence,
-            self._codes,
-        )
+        has_same_codes = error_codes(found.message) == self._codes
+        return has_same_type and has_same_codes and could_be(ours.message, found.message)
 
     def shown_by(self, outcome: Outcome) -> Failure | None:
         return next(filter(self._is_same, outcome.failures), None)
@@ -93,4 +92,4 @@ class Raised(Symptom):
         if failure.type.startswith("Exit status"):
             return f"The command ended with {failure.type.lower()}, but with no uncaught exception or signal."
         where = f" at {failure.location}" if failure.location else ""
-        return f"This is a plain Python error{where}, with no framework op behind it: {failure.title}"
+        return f"This is a plain Python error{where}, with no framework op behind it: {self.masked(Mask()).title}"

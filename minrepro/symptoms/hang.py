@@ -7,6 +7,7 @@ from typing import Any
 
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.model.failure import HANG, Failure
+from minrepro.model.masking import Mask
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.base import Symptom
 from minrepro.trials.outcome import Isolation, Outcome
@@ -36,6 +37,9 @@ class Hang(Symptom):
 
     def shown_by(self, outcome: Outcome) -> Failure | None:
         return HANG if outcome.hung else None
+
+    def masked(self, mask: Mask) -> Failure:
+        return self.failure  # the words are minrepro's own
 
     def title(self, shown: Failure) -> str:
         return HANG.title

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from minrepro.model.failure import Failure
+from minrepro.model.masking import could_be
 from minrepro.model.messages import core_sentence, matching_line, without_log_prefix
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.base import Symptom
@@ -34,7 +35,7 @@ class LogLine(Symptom):
             return matching_line(self.failure.pattern, output)
         wanted = core_sentence(self.failure.message)
         lines = map(without_log_prefix, output.splitlines()[-_LINES_COMPARED:])
-        return next((line for line in lines if wanted and core_sentence(line) == wanted), None)
+        return next((line for line in lines if wanted and could_be(self.failure.message, line)), None)
 
     def shown_by(self, outcome: Outcome) -> Failure | None:
         line = self._line_in(outcome.output) if outcome.passed else None

@@ -6,6 +6,7 @@ import re
 from typing import ClassVar
 
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.symptoms.base import Symptom
 from minrepro.trials.outcome import Outcome
 
@@ -25,6 +26,9 @@ class OwnCheck(Symptom):
     def title(self, shown: Failure) -> str:
         what = "gradient" if shown.phase == "backward" else "result"
         return f"AssertionError: the {what} of {shown.op or 'the call'} {self.fault}"
+
+    def masked(self, mask: Mask) -> Failure:
+        return self.failure  # the words are minrepro's own
 
     def _is_own(self, found: Failure) -> bool:
         is_in_script = found.location is not None

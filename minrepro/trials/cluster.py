@@ -119,6 +119,7 @@ def accelerator_for(model: str, resources: dict[str, float]) -> str:
 
 def connect(address: str, python: str | None, model: str | None, jobs: int | None, may_fill: bool) -> Runner:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # or, under `uv run`, Ray uploads the working folder
     try:
         import ray
     except ImportError as error:

@@ -11,18 +11,20 @@ from minrepro.probe import layout
 # Inductor would start a pool of processes for each worker.
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 SHARING = {**ON_DEMAND, "JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-_NOT_INHERITED = (layout.JOURNAL_VARIABLE, "JAX_COMPILATION_CACHE_DIR")
 
 
 def own_environment() -> dict[str, str]:
-    """Return the user's variables, without the one that would attach a probe."""
-    return {name: value for name, value in os.environ.items() if name != layout.JOURNAL_VARIABLE}
+    """Return the user's variables, without those that would attach a probe or overwrite the job's logs."""
+    return {
+        name: value for name, value in layout.without_outputs(os.environ).items() if name != layout.JOURNAL_VARIABLE
+    }
 
 
 def recipient_environment() -> dict[str, str]:
     """Return what describes this machine, such as paths and devices. A script must set the rest for itself."""
-    names = (name for name in os.environ if not layout.is_behaviour_variable(name) and name not in _NOT_INHERITED)
-    return {name: os.environ[name] for name in names}
+    machine = {name: value for name, value in own_environment().items() if not layout.is_behaviour_variable(name)}
+    machine.pop("JAX_COMPILATION_CACHE_DIR", None)
+    return machine
 
 
 def for_ranks(folder: Path) -> dict[str, str]:

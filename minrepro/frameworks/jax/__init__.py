@@ -11,6 +11,7 @@ from minrepro.frameworks.jax import calls, domains, guesses, privacy, rules, wor
 from minrepro.frameworks.jax.checks import JaxChecks
 from minrepro.frameworks.jax.render import INSIST_ON_GPU, JaxWriter
 from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Event, Recording
@@ -44,8 +45,8 @@ class Jax(Framework):
     def with_defaults(self, program: Program) -> Program:
         return rules.with_defaults(program)
 
-    def graphs_without_data(self, graphs: dict[str, Any]) -> dict[str, Any]:
-        return privacy.graphs_without_data(graphs)
+    def graphs_without_data(self, graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
+        return privacy.graphs_without_data(graphs, coarsening)
 
     def smoke_test(self, on_gpu: bool) -> str:
         work = 'x = jax.numpy.ones((2, 8, 8, 8))\njax.lax.conv(x, x[..., :3, :3], (1, 1), "SAME").block_until_ready()'

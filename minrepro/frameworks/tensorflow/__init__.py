@@ -15,6 +15,7 @@ from minrepro.frameworks.tensorflow.guesses import Guesser
 from minrepro.frameworks.tensorflow.lift import PUBLIC_TARGETS
 from minrepro.frameworks.tensorflow.render import INSIST_ON_GPU, TensorFlowWriter
 from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Event, Recording
@@ -41,8 +42,8 @@ class TensorFlow(Framework):
     def calls_of(self, event: Event, recording: Recording) -> Sequence[Call]:
         return lift_graph(recording, event).program.calls if event.graph else (event.call,)
 
-    def graphs_without_data(self, graphs: dict[str, Any]) -> dict[str, Any]:
-        return privacy.graphs_without_data(graphs)
+    def graphs_without_data(self, graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
+        return privacy.graphs_without_data(graphs, coarsening)
 
     def smoke_test(self, on_gpu: bool) -> str:
         work = 'x = tensorflow.ones([3, 3, 8, 8])\ntensorflow.nn.conv2d(x, x, 1, "SAME").numpy()'

@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from minrepro.frameworks.base import MOST_CONSTANTS_OF_A_LINE
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.literals import Ref, from_json, leaves
 
 Node = dict[str, Any]
@@ -32,7 +33,7 @@ def _uses(nodes: list[Node]) -> tuple[set[int], list[list[int]]]:
     return structural, list(roles.values())
 
 
-def _without_data(nodes: list[Node]) -> list[Node]:
+def _without_data(nodes: list[Node], coarsening: Coarsening) -> list[Node]:
     structural, roles = _uses(nodes)
     constants = {
         number: node["constant"]
@@ -44,9 +45,16 @@ def _without_data(nodes: list[Node]) -> list[Node]:
         if len({repr(constants[number]) for number in series}) > MOST_CONSTANTS_OF_A_LINE:
             alike = (number for number in series if nodes[number]["outputs"] == nodes[series[0]]["outputs"])
             constants.update(dict.fromkeys(alike, constants[series[0]]))
-    return [{**n, "constant": constants.get(number)} if "constant" in n else n for number, n in enumerate(nodes)]
+
+    def changed(number: int, node: Node) -> Node:
+        if "constant" not in node:
+            return coarsening.described_call(node) if "target" in node else node
+        constant = constants.get(number)
+        return {**node, "constant": constant if number in structural else coarsening.element(constant)}
+
+    return [changed(number, node) for number, node in enumerate(nodes)]
 
 
-def graphs_without_data(graphs: dict[str, Any]) -> dict[str, Any]:
-    """Keep the constants that are shapes, axes and the like, and scalars unless there is a whole series of them."""
-    return {key: {"nodes": _without_data(graph["nodes"])} for key, graph in graphs.items()}
+def graphs_without_data(graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
+    """Keep the constants that are shapes, axes and the like, and the order of magnitude of scalars."""
+    return {key: {"nodes": _without_data(graph["nodes"], coarsening)} for key, graph in graphs.items()}

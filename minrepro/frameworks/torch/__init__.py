@@ -27,6 +27,7 @@ from minrepro.frameworks.torch.checks import TorchChecks
 from minrepro.frameworks.torch.regions import OPAQUE, with_compile_options
 from minrepro.frameworks.torch.render import TorchWriter
 from minrepro.frameworks.workarounds import Workaround
+from minrepro.model.coarsening import Coarsening
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program, Region
 from minrepro.model.recording import Event, Recording
@@ -106,8 +107,8 @@ class Torch(Framework):
         own = next(region.get("backend", "inductor") for region in program.regions if region.kind == "compile")
         return [*itertools.takewhile(lambda stage: stage[0] != own, earlier), (str(own), program)]
 
-    def graphs_without_data(self, graphs: dict[str, Any]) -> dict[str, Any]:
-        return privacy.graphs_without_data(graphs)
+    def graphs_without_data(self, graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
+        return privacy.graphs_without_data(graphs, coarsening)
 
     def smoke_test(self, on_gpu: bool) -> str:
         device = ', device="cuda"' if on_gpu else ""

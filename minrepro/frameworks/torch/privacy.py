@@ -7,6 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from minrepro.frameworks.base import MOST_CONSTANTS_OF_A_LINE
+from minrepro.model.coarsening import Coarsening
 
 
 def _form(value: Any, tensors: dict[str, Any]) -> Any:
@@ -26,7 +27,7 @@ def _with_numbers_of(model: Any, value: Any) -> Any:
     return model if type(value) in (int, float) else value
 
 
-def _without_data(graph: dict[str, Any]) -> dict[str, Any]:
+def _without_data(graph: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
     tensors, calls, groups = graph["tensors"], list(graph["calls"]), defaultdict(list)
     for index, call in enumerate(calls):
         results = [tensors.get(result["name"]) for result in call["results"]]
@@ -36,9 +37,9 @@ def _without_data(graph: dict[str, Any]) -> dict[str, Any]:
         if len({json.dumps(_with_numbers_of(calls[i]["args"], last)) for i in series}) > MOST_CONSTANTS_OF_A_LINE:
             for index in series:
                 calls[index] = {**calls[index], "args": _with_numbers_of(last, calls[index]["args"])}
-    return {**graph, "calls": calls}
+    return {**graph, "calls": [coarsening.described_call(call) for call in calls]}
 
 
-def graphs_without_data(graphs: dict[str, Any]) -> dict[str, Any]:
-    """Give calls of one line that differ only in their numbers, and have many different ones, those of the last."""
-    return {key: _without_data(graph) for key, graph in graphs.items()}
+def graphs_without_data(graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
+    """Coarsen the literals. Calls of one line that differ only in many different numbers get those of the last."""
+    return {key: _without_data(graph, coarsening) for key, graph in graphs.items()}

@@ -17,7 +17,7 @@ _UNREPEATABLE = re.compile(r"IteratorGetNext|^Random|^Truncated|^Multinomial|PyF
 
 def value_of(handle: Any) -> Any:
     """Return a variable's value, or None for another resource. TensorFlow copies it only if the variable is written."""
-    forms = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
+    forms: Any = getattr(getattr(handle, "_handle_data", None), "shape_and_type", ())
     if len(forms) != 1:
         return None
     return tf.identity(tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.as_dtype(forms[0].dtype)))
