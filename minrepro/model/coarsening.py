@@ -76,9 +76,8 @@ class Coarsening:
         if is_element or isinstance(leaf, complex):
             return self.element(leaf, rounds_up)
         if type(leaf) is float:
-            is_setting = (
-                _RATIO_NAMES.fullmatch(name) or float(f"{leaf:.3g}") == leaf < 1 or float(f"{leaf:.2g}") == leaf
-            )
+            digits = 3 if abs(leaf) < 1 else 2  # 0.999 is a usual setting
+            is_setting = _RATIO_NAMES.fullmatch(name) or float(f"{leaf:.{digits}g}") == leaf
             return leaf if is_setting and abs(leaf) <= _SMALL_SETTING else self.element(leaf, rounds_up)
         if type(leaf) is int:
             is_size = _SIZE_NAMES.search(name) if name else not target.endswith("item__")

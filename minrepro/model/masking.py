@@ -41,7 +41,8 @@ _DIMENSIONS = re.compile(r"\d+(?:x\d+)+")
 _RANK = re.compile(r"\d(?:-?(?:[dD]|dim|dimensional)|st|nd|rd|th)")
 _WORD = re.compile(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)(?:\d{1,3}[a-z]{0,2}(?![a-z\d]))?|\d+|[^\x00-\x7f]|[@~\\%$]")
 _CLAUSE_WITH_GAPS = re.compile(rf"{HIDDEN}(?:[^:;()\[\]{{}}\n]*{HIDDEN})+")
-_QUOTED_AT_END = re.compile(rf"(?<=: )[\w ,.!?'-]*{HIDDEN}[\w ,.!?'-]*$")
+_LABEL = re.compile(r"\s*\S+: ")  # such as `INTERNAL: ` or `conv2d(): `, before a line's own sentence
+_TEXT_AFTER_COLON = re.compile(rf"(?<=: )[\w ,.!?#-]*{HIDDEN}(?:[\w ,.!?#-]*[\w.!?#])?")
 
 
 @functools.cache
@@ -134,12 +135,11 @@ class Mask:
         return _PART.sub(masked, text)
 
     def _line(self, line: str) -> str:
-        """Mask one line. Common words among unknown ones, or beside them after a last colon, are the same text."""
+        """Mask one line. Common words between unknown ones, or with them after a colon, belong to the same text."""
         masked = _CLAUSE_WITH_GAPS.sub(HIDDEN, self._parts(line))
-        ending = _QUOTED_AT_END.search(masked)
-        if ending and masked.count(": ") > _has_status(masked) and f"'{HIDDEN}'" not in ending[0]:
-            return masked[: ending.start()] + HIDDEN
-        return masked
+        label = _LABEL.match(masked)
+        start = label.end() if label else 0
+        return masked[:start] + _TEXT_AFTER_COLON.sub(HIDDEN, masked[start:])
 
     def _lines(self, message: str) -> str:
         text = _QUOTED_SOURCE.sub("", printable(message[:_LONGEST_MESSAGE]))
@@ -157,11 +157,6 @@ class Mask:
         """Mask an error that starts with its type. The name of a class is code, and no data."""
         kind, colon, message = title.partition(": ")
         return f"{kind}{colon}{self.text(message)}" if colon and kind.isidentifier() else self.text(title)
-
-
-def _has_status(line: str) -> bool:
-    """Return whether a line starts with a label, such as `INTERNAL: ` or `conv2d(): `, before its own sentence."""
-    return re.match(r"\s*\S+: ", line) is not None
 
 
 def could_be(masked: str, message: str) -> bool:

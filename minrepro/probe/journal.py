@@ -22,6 +22,7 @@ from typing import Any, Callable, Hashable, Iterator, Sequence
 
 from . import layout, scene
 from .devices import uuid_of
+from .handlers import pass_on_handlers_error
 from .marks import marked
 from .protocol import (
     CallTemplate,
@@ -275,6 +276,8 @@ class Journal:
 
     def log_fault(self, text: str | None = None) -> None:
         """A fault of the tracer is logged, and never reaches the user's script."""
+        if text is None:
+            pass_on_handlers_error()
         self._faults += 1
         if self._faults <= 20:
             with contextlib.suppress(OSError), open(self.path(layout.TRACER_LOG), "a") as file:

@@ -94,7 +94,7 @@ def excuse_stdout(journal: Journal, pattern: str) -> None:
 
     @functools.wraps(write)
     def searched_write(text: str) -> Any:
-        with contextlib.suppress(Exception):  # the real `write` words the error, if there is one
+        with contextlib.suppress(TypeError, OSError):  # the real `write` words the error, if there is one
             for line in search.feed(text):
                 with open(os.path.join(journal.root, layout.STDOUT_MATCHES), "ab") as file:
                     file.write(line.encode(errors="replace") + b"\n")

@@ -21,7 +21,7 @@ def _without_far_index(incident: Incident | None) -> Incident | None:
 
 
 def shareable_report(report: Report, recording: Recording | None) -> Report:
-    """Return the report with only the safe part of the original error. Notes mask what they quote when they are made."""
+    """Return the report with only the safe part of the original error. Notes mask their own quotes."""
     if report.failure is None:
         return report
     mask = (recording.mask if recording else Mask()).with_printed(report.verified.output)

@@ -14,10 +14,10 @@ SHARING = {**ON_DEMAND, "JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_
 
 
 def own_environment() -> dict[str, str]:
-    """Return the user's variables, without those that would attach a probe or overwrite the job's logs."""
-    return {
-        name: value for name, value in layout.without_outputs(os.environ).items() if name != layout.JOURNAL_VARIABLE
-    }
+    """Return the user's variables, less those that would attach a probe or overwrite the job's logs."""
+    variables = layout.without_outputs(os.environ)
+    variables.pop(layout.JOURNAL_VARIABLE, None)
+    return variables
 
 
 def recipient_environment() -> dict[str, str]:

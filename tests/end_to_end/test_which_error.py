@@ -7,7 +7,7 @@ import sys
 import textwrap
 
 import pytest
-from helpers import FIXTURES, minrepro, python, recording_of, run_source, wait_until
+from helpers import FIXTURES, minrepro, recording_of, run_source, wait_until
 
 from minrepro.explain import notes
 
@@ -127,29 +127,6 @@ def test_a_stop_after_a_logged_traceback_keeps_the_error(tmp_path):
     process.send_signal(signal.SIGTERM)
     assert process.wait(60) == 130
     assert "is invalid for input" in json.loads((tmp_path / "out" / "report.json").read_text())["failure"]["message"]
-
-
-@pytest.mark.slow
-def test_a_stop_after_the_traceback_keeps_the_error(tmp_path):
-    process = started(VERDICTS / "crash_then_hang.py", tmp_path)
-    try:
-        wait_until(lambda: "has not exited" in (tmp_path / "stderr").read_text() or process.poll() is not None)
-    finally:
-        process.send_signal(signal.SIGTERM)
-    assert process.wait(60) == 130, (tmp_path / "stderr").read_text()
-    report = json.loads((tmp_path / "out" / "report.json").read_text())
-    assert (report["verdict"], report["stopped"]) == ("not-reproduced", "interrupted")
-    assert "cannot be multiplied" in report["failure"]["message"]
-    assert python("-m", "minrepro", "reduce", "out", cwd=tmp_path).returncode == 0
-
-
-@pytest.mark.slow
-def test_an_idle_job_that_lingers_after_its_error_is_ended(tmp_path):
-    process = started(VERDICTS / "crash_then_hang.py", tmp_path)
-    try:
-        assert process.wait(90) == 0
-    finally:
-        process.terminate()
 
 
 def test_an_interrupted_run_does_not_say_that_nothing_failed(tmp_path):

@@ -5,7 +5,9 @@ import textwrap
 import zipfile
 
 import pytest
-from helpers import FIXTURES, minrepro
+from helpers import FIXTURES, minrepro, run_source
+
+from minrepro.github.gists import draft_of
 
 # Each number is planted by one route only, so that a failure names its route.
 START = """
@@ -94,6 +96,86 @@ def test_planted_values_are_in_no_shareable_file(framework, tmp_path):
     leaks = {route: found for route, found in by_route.items() if set(found) - {route * 100 + 52}}
     assert leaks == {}
     assert minrepro("reduce", "crash.minrepro", out="again", cwd=tmp_path).report["verdict"] == "reproduced"
+
+
+MARKED = """
+import os, numpy as np
+VALUES, TEXT = np.float32([184467.25, -99123.5, 71234.75]), "Okafor has zymosis"
+PLACES = "/srv/wardseven/scans.csv on gpu-17.hospital.example 10.42.7.19 with k8Zq2Lm0xPw"
+os.environ["SITE"] = PLACES
+"""
+MARKS = r"18446|9912|7123|7805|9123|83\.12|Okafor|zymosis|wardseven|hospital|10\.42\.|k8Zq2"
+SCALARS = {
+    "torch": """
+        import torch
+        x = torch.zeros(4)
+        x[0], x[1], x[2] = 184467.25, 83.125, 78051120
+        y = (torch.full((2, 4), 91234.5) * x).clamp(max=71234.75).masked_fill(x == 78051120, -99123.5)
+        torch.compile(lambda t: t * 184467.25 + 78051120, backend="eager")(y)
+        torch._assert_async(torch.ones(1), TEXT)
+        values = torch.tensor(VALUES)
+    """,
+    "jax": """
+        import jax, jax.numpy as jnp
+        def scalars(x):
+            jax.debug.print(TEXT + " {}", x[0])
+            return jnp.where(x == 78051120, 83.125, x.at[0].set(184467.25)) * jnp.full(3, 91234.5)
+        values = jnp.array(VALUES)
+        jax.jit(scalars)(values), scalars(values)
+    """,
+    "tensorflow": """
+        import tensorflow as tf
+        def scalars(x):
+            tf.print(TEXT, tf.strings.regex_replace(PLACES, TEXT, PLACES))
+            return tf.where(x == 78051120, 83.125, x + 184467.25) * tf.fill([3], 91234.5)
+        values = tf.constant(VALUES)
+        tf.function(scalars, autograph=False)(values), scalars(values)
+    """,
+}
+# Each ending, and whether a script can show it without the user's data.
+ENDINGS = {
+    "torch: values": ("torch.distributions.Normal(torch.zeros(3), values)", False),
+    "torch: an index": ("values[78051120]", True),
+    "torch: a message": ("torch._assert_async(values[0] < 0, TEXT + PLACES)", False),
+    "torch: plain Python": ("raise OSError(f'{TEXT} {PLACES} {values}')", False),
+    "jax: a shape": ("jax.jit(lambda x: scalars(x) @ jnp.ones(2))(values)", True),
+    "jax: a callback": (
+        "def check(v): raise ValueError(f'{TEXT} {PLACES} {v}')\n"
+        "jax.jit(lambda x: jax.pure_callback(check, x, x))(values).block_until_ready()",
+        False,
+    ),
+    "tensorflow: a cell": ("tf.strings.to_number([TEXT])", False),
+    "tensorflow: a path": ("tf.io.read_file(PLACES)", False),
+    "tensorflow: values": ("tf.function(lambda x: tf.debugging.assert_positive(x, message=TEXT))(values)", False),
+    "tensorflow: an index": ("tf.gather(values, tf.constant([78051120]))", True),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in ("torch: values", "jax: a shape") else pytest.param(n, marks=pytest.mark.slow) for n in ENDINGS]
+)
+def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name, tmp_path):
+    ending, is_reproducible = ENDINGS[name]
+    (tmp_path / "train.py").write_text(MARKED + textwrap.dedent(SCALARS[name.partition(":")[0]]) + ending)
+    done = minrepro("run", "train.py", cwd=tmp_path)
+    assert re.search(MARKS, done.stdout + done.stderr) and "failure" in done.report
+    texts = {path.name: path.read_text() for path in done.out.iterdir()}
+    recorded = minrepro("trace", "train.py", out="crash.minrepro", cwd=tmp_path).out
+    if recorded.exists():
+        with zipfile.ZipFile(recorded) as recording:
+            texts["recording"] = recording.read("recording.json").decode()
+    for file, text in texts.items():
+        text = re.sub(r'"(time|seconds|sequence|peak_bytes)": ?[\d.e-]+', "", text)
+        assert re.findall(rf".{{0,60}}(?:{MARKS}).{{0,20}}", text) == [], file
+    if is_reproducible:
+        assert done.report["verdict"] == "reproduced"
+        assert minrepro("reduce", recorded, out="again", cwd=tmp_path).report["verdict"] == "reproduced"
+
+
+def test_a_script_that_needs_a_value_says_so_before_it_is_published(tmp_path):
+    done = run_source(tmp_path, "import torch\ntorch.full((2,), 78051120, dtype=torch.int8)")
+    assert "holds values from your run" in done.notes()
+    assert "holds values from your run" in draft_of(done.out).remark
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from typing import Any, Hashable, Sequence, Tuple
 
 import torch
 
+from ..handlers import pass_on_handlers_error
 from ..journal import Journal
 from . import settings
 from .contexts import current as _open
@@ -78,6 +79,7 @@ class Repeats:
             key = (*seen, *settings.snapshot()) if callee.is_backward or "attention" in callee.target else tuple(seen)
             known = self._known.get(key)
         except Exception:  # sparse, nested or symbolic
+            pass_on_handlers_error()
             return None, None
         return key, None if self._is_recording else known
 

@@ -6,7 +6,7 @@ import enum
 import itertools
 import numbers
 import weakref
-from typing import Any, Callable, Hashable
+from typing import Any, Hashable
 
 import torch
 
@@ -23,6 +23,8 @@ _AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.memory_fo
 _MAX_SEQUENCE = 4096
 _serials = itertools.count(1)
 _storage_serials: dict[int, _StorageRef] = {}
+# A callback written in Python would swallow a KeyboardInterrupt that came while it ran.
+_dead: list[Any] = []
 _adopted: dict[int, int] = {}
 making: list[Any] = [None]  # the template of the call whose results are being described
 
@@ -46,14 +48,22 @@ class _StorageRef(weakref.ref):  # type: ignore[type-arg]
     maker: Any  # the template of the call that returned it, if it was new then
 
 
-def _forget(ref: Any, pop: Callable[[int, None], object] = _storage_serials.pop) -> None:
-    pop(ref.address, None)  # bound early, since storages also die while the interpreter clears this module
+def _known(address: int) -> _StorageRef | None:
+    """Return the entry of the live storage at this address."""
+    while _dead:
+        try:
+            ref = _dead.pop()
+            if _storage_serials[ref.address] is ref:
+                del _storage_serials[ref.address]
+        except (IndexError, KeyError, AttributeError):  # another thread was quicker, or a signal cut an entry short
+            continue
+    return _storage_serials.get(address)
 
 
 def _storage_serial(tensor: Any) -> int:
     """Addresses are reused at once, so a storage gets a number that lasts as long as it does."""
     address = _storage_address(tensor)
-    known = _storage_serials.get(address)
+    known = _known(address)
     if known is None:
         # Its Python object would count as a second owner, and autograd would no longer add gradients in place.
         if _current_node() is not None:
@@ -62,7 +72,7 @@ def _storage_serial(tensor: Any) -> int:
         skipped = _adopted.pop(storage.data_ptr(), 0) if _adopted else 0
         # A new result at such an address has only been given the memory of a skipped call's.
         serial = skipped if skipped and making[0] is None else next(_serials)
-        known = _StorageRef(storage, _forget)
+        known = _StorageRef(storage, _dead.append)
         known.address, known.serial, known.maker = address, serial, making[0]
         _storage_serials[address] = known
     return known.serial
@@ -71,7 +81,7 @@ def _storage_serial(tensor: Any) -> int:
 def known_storage(tensor: Any) -> int:
     """Return the number of a tensor's storage, or 0 if no recorded call has used it."""
     try:
-        known = _storage_serials.get(_storage_address(local_tensor(tensor)))
+        known = _known(_storage_address(local_tensor(tensor)))
     except (RuntimeError, NotImplementedError):  # sparse, or not yet initialised
         return 0
     return known.serial if known is not None else 0

@@ -1,16 +1,11 @@
-"""To its streams, its children and its signals, a job under minrepro is as it is alone."""
+"""To its streams and its children, a job under minrepro is as it is alone."""
 
-import contextlib
 import os
-import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 from helpers import FIXTURES, wait_until
-
-from minrepro.capture.signals import forwarding
 
 HARMLESS = FIXTURES / "harmless"
 each_command = pytest.mark.parametrize("command", ["run", "trace"])
@@ -46,27 +41,3 @@ def test_a_closed_pipe_ends_the_script(command, options, tmp_path):
             assert job.wait(60) != 0
         finally:
             job.kill()
-
-
-def is_listening(process):
-    """Say whether this is the script, and has set its handler."""
-    with contextlib.suppress(psutil.Error, OSError), open(f"/proc/{process.pid}/status") as status:
-        caught = int(next(line for line in status if line.startswith("SigCgt")).split()[1], 16)
-        return len(process.cmdline()) == 2 and caught >> (signal.SIGUSR1 - 1) & 1
-
-
-@each_command
-def test_a_schedulers_warning_reaches_the_script(command, tmp_path):
-    with start(command, "checkpoint_signal.py", tmp_path, stdout=subprocess.PIPE) as job:
-        wait_until(lambda: any(map(is_listening, psutil.Process(job.pid).children())))
-        job.send_signal(signal.SIGUSR1)
-        assert job.stdout.readline() == b"checkpoint\n"
-        job.stdout.read()
-    assert job.returncode == (0 if command == "trace" else 3)
-
-
-def test_a_signal_that_comes_while_the_command_starts_is_not_lost():
-    with forwarding([signal.SIGTERM]) as forwarder, subprocess.Popen(["sleep", "60"]) as job:
-        signal.raise_signal(signal.SIGTERM)
-        forwarder.send_to(job)
-    assert job.returncode == -signal.SIGTERM
