@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from helpers import recording_of
+from helpers import assert_that_every_guess_compiles, recording_of
 
 from minrepro.engine.find import Found, find_failing
 from minrepro.engine.oracle import Oracle
@@ -59,6 +59,7 @@ def reduce_op(shared_runner, threads, tmp_path):
         if isinstance(script, str):
             (tmp_path / "train.py").write_text(textwrap.dedent(script))
         recording = recording_of("train.py" if isinstance(script, str) else script, cwd=tmp_path, env=env, **options)
+        assert_that_every_guess_compiles(recording)
         framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
         trials = Trials(shared_runner, threads, Budget(), Progress())
         subject = Programs(framework, symptom, trials)

@@ -8,13 +8,15 @@ import subprocess
 import sys
 import textwrap
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
 
+from minrepro.frameworks import framework_named
 from minrepro.model import archive
 from minrepro.model.recording import Recording
+from minrepro.symptoms import symptom_of
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 HAS_GPU = shutil.which("nvidia-smi") is not None and subprocess.run(["nvidia-smi"], capture_output=True).returncode == 0
@@ -83,6 +85,17 @@ def recording_of(*command, cwd, match=None, nan=False, **options):
         assert "no recording was written" in done.stderr, done.stderr[-3000:]
         return None
     return min((archive.read(path, Recording) for path in written), key=lambda recording: recording.time)
+
+
+def assert_that_every_guess_compiles(recording):
+    framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
+    variants = (recording, replace(recording, values={}))
+    guesses = [guess for variant in variants for guess in framework.guesses(variant, symptom.is_raised)]
+    programs = [guess.program for guess in guesses if guess.program.calls]
+    assert programs
+    for program in programs:
+        for observe in (False, True):
+            compile(framework.render(program, symptom.check_lines, observe).source, "repro.py", "exec")
 
 
 def wait_until(condition, seconds=120):

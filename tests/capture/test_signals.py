@@ -37,6 +37,7 @@ COUNTS_SIGNALS = """
         for part in range(7):
             print(part, file=file)
             time.sleep(0.2)
+    batches = None  # the workers must end now: at the exit they would be sent SIGTERM
 """
 
 

@@ -66,7 +66,7 @@ def test_a_trainer_outlives_the_error_of_its_helper(tmp_path):
 
 
 STOPPED = {
-    "torch --nan": ("import torch", "torch.tensor([1.0 - step]).log()", ["--nan"]),
+    "torch --nan": ("import torch", "torch.tensor([1.5 - step]).log().item()", ["--nan"]),
     "--match": (
         "import sys, torch",
         "print('too slow' if step > 1 else '', file=sys.stderr); torch.ones(step + 1)",
@@ -77,7 +77,11 @@ STOPPED = {
         "state = update(state, 1.5 - step)",
         ["--nan"],
     ),
-    "tensorflow --nan": ("import tensorflow as tf", "tf.math.log(tf.constant(1.5 - step))", ["--nan"]),
+    "tensorflow --nan": (
+        "import tensorflow as tf",
+        "x = tf.Variable(1.5 - step); tape = tf.GradientTape(); y = tape.__enter__() and tf.math.log(x); tape.gradient(y, x)",
+        ["--nan"],
+    ),
 }
 
 
@@ -87,7 +91,7 @@ def test_a_script_that_is_stopped_closes_its_files_and_saves(name, tmp_path):
     source = f"""state = 1\n{start}
 log = open("loss.csv", "w")
 try:
-    for step in range(10**9):
+    for step in range(500):
         log.write("row\\n")
         try:
             {step}
@@ -99,7 +103,7 @@ finally:
     write(tmp_path, source)
     done = minrepro("trace", *options, "train.py", cwd=tmp_path, out="crash.minrepro")
     assert done.out.exists(), done.stderr
-    assert (tmp_path / "loss.csv").read_text().startswith("row\nrow\n")
+    assert (tmp_path / "loss.csv").read_text().count("row\n") in range(3, 9)
     assert (tmp_path / "last.txt").read_text()
 
 

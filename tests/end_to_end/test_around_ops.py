@@ -1,13 +1,11 @@
 """Failures that belong to what stands around ops, very long steps, and errors with no op at all."""
 
-import json
 import shlex
 import shutil
 import textwrap
-from dataclasses import replace
 
 import pytest
-from helpers import FIXTURES, minrepro, needs_gpu, python, recording_of, run_source
+from helpers import FIXTURES, assert_that_every_guess_compiles, minrepro, needs_gpu, python, recording_of, run_source
 
 from minrepro.commands.reduce import safe_guesses
 from minrepro.commands.sharing import shareable
@@ -21,7 +19,6 @@ from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Event, Operand, Recording
 from minrepro.model.tensor import Tensor
 from minrepro.probe.layout import KERNEL_LAUNCH
-from minrepro.symptoms import symptom_of
 
 REACH, COMPILE = FIXTURES / "scripts" / "reach", FIXTURES / "scripts" / "compile"
 slow = pytest.mark.slow
@@ -220,26 +217,9 @@ def test_the_source_behind_a_module_or_a_launcher_is_reduced(launcher, tmp_path)
     assert done.report["verdict"] == "reproduced" and "unused" not in done.code and "job" not in done.code
 
 
-def scripts_that_fail():
-    cases = FIXTURES.glob("cases/cpu/*/train.py")
-    return sorted(
-        [*cases, *(path for name in ("torch", "jax", "compile") for path in (FIXTURES / "scripts" / name).glob("*.py"))]
-    )
-
-
-@slow
-@pytest.mark.parametrize("script", scripts_that_fail(), ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_every_guess_compiles(script, tmp_path):
-    case = script.with_name("case.json")
-    how = json.loads(case.read_text()) if case.exists() else {}
-    recording = recording_of(*how.get("options", ()), script, *how.get("args", ()), cwd=tmp_path, env=how.get("env"))
-    if recording is None:
-        pytest.skip("no op fails here")
-    framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
-    for variant in (recording, replace(recording, values={})):
-        for guess in framework.guesses(variant, symptom.is_raised):
-            for observe in (False, True) if guess.program.calls else ():
-                compile(framework.render(guess.program, symptom.check_lines, observe).source, "repro.py", "exec")
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("recordings/*.minrepro")), ids=lambda path: path.stem)
+def test_every_guess_of_a_stored_recording_compiles(path):
+    assert_that_every_guess_compiles(archive.read(path, Recording))
 
 
 def test_a_temporary_folder_is_not_taken_for_a_compilers_variable():

@@ -95,7 +95,7 @@ def test_case(folder, tmp_path):
     assert report["failure"]["op"]
     for path, pattern in case.get("report", {}).items():
         assert re.search(pattern, field_text(report, path)), path
-    assert re.search(case.get("must_call", ""), done.code, re.IGNORECASE)
+    assert re.search(case["must_call"], done.code, re.IGNORECASE)
     assert node_count(done.code) <= 2 * node_count((folder / "best.py").read_text()) + 40
     issue = (done.out / "issue.md").read_text()
     assert done.code.strip() in issue and "cpu_feature_guard" not in issue

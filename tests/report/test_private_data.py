@@ -134,9 +134,8 @@ SCALARS = {
 }
 # Each ending, and whether a script can show it without the user's data.
 ENDINGS = {
-    "torch: values": ("torch.distributions.Normal(torch.zeros(3), values)", False),
+    "torch: values": ("torch.distributions.Normal(torch.zeros(3), values, validate_args=True)", False),
     "torch: an index": ("values[78051120]", True),
-    "torch: a message": ("torch._assert_async(values[0] < 0, TEXT + PLACES)", False),
     "torch: plain Python": ("raise OSError(f'{TEXT} {PLACES} {values}')", False),
     "jax: a shape": ("jax.jit(lambda x: scalars(x) @ jnp.ones(2))(values)", True),
     "jax: a callback": (
@@ -146,7 +145,7 @@ ENDINGS = {
     ),
     "tensorflow: a cell": ("tf.strings.to_number([TEXT])", False),
     "tensorflow: a path": ("tf.io.read_file(PLACES)", False),
-    "tensorflow: values": ("tf.function(lambda x: tf.debugging.assert_positive(x, message=TEXT))(values)", False),
+    "tensorflow: values": ("tf.function(lambda x: [tf.debugging.assert_positive(x, TEXT), x][1])(values)", False),
     "tensorflow: an index": ("tf.gather(values, tf.constant([78051120]))", True),
 }
 
@@ -172,8 +171,15 @@ def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name
         assert minrepro("reduce", recorded, out="again", cwd=tmp_path).report["verdict"] == "reproduced"
 
 
-def test_a_script_that_needs_a_value_says_so_before_it_is_published(tmp_path):
-    done = run_source(tmp_path, "import torch\ntorch.full((2,), 78051120, dtype=torch.int8)")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "torch.full((2,), 78051120, dtype=torch.int8)",
+        pytest.param("torch._assert_async(torch.zeros(1), 'no record of Okafor')", marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_that_needs_a_value_says_so_before_it_is_published(call, tmp_path):
+    done = run_source(tmp_path, f"import torch\n{call}")
     assert "holds values from your run" in done.notes()
     assert "holds values from your run" in draft_of(done.out).remark
 

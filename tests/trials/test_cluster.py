@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from helpers import FIXTURES, Finished, minrepro
+from helpers import FIXTURES, Finished, minrepro, python
 
 from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
@@ -121,6 +121,19 @@ def test_trials_are_pinned_to_the_model_that_failed(model, expected):
     else:
         with pytest.raises(UsageError, match="the cluster has A100-80G, H100"):
             accelerator_for(model, resources)
+
+
+def test_ray_is_told_not_to_upload_the_working_folder_under_uv(tmp_path):
+    pytest.importorskip("ray")
+    source = """
+import contextlib
+from minrepro.trials.cluster import UsageError, connect
+with contextlib.suppress(UsageError):
+    connect("local", None, None, None, False)  # refused after Ray's import, before any connection
+from ray._private import ray_constants
+print(ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV)
+"""
+    assert python("-c", source, cwd=tmp_path).stdout == "False\n"
 
 
 def test_each_of_rays_errors_is_a_lost_node_or_one_message():
