@@ -31,6 +31,7 @@ _PART = re.compile(
     rf"(?P<hidden>{HIDDEN})"
     r"|(?P<amount>(?<![\w.])\d+(?:\.\d+)? ?(?:[KMGTP]i?B|bytes|ms|milliseconds)\b|(?<=allocate )\d+B\b)"
     r"|(?P<shape>(?:\b(?:shape|[sS]ize|sizes|[bcfsu]f?\d{1,3})[ :='(]{0,3})\[[\d, ?-]{0,100}\])"
+    r"|(?P<function>(?<![\w/.-])(?=[\w.:]*?(?:_|::|[a-z][A-Z]))[A-Za-z_][\w.:]{0,80}(?=\())"
     r"|(?P<list>[\[(][-+\d.][-+\d.e, ]*[\])]?(?![\w.]))"
     r"""|(?P<quote>(?<!\w)b?(?:'[^\n]*?'(?!\w)|"[^\n]*?"(?!\w)))"""
     rf"|(?P<token>{_TOKEN.pattern})"
@@ -101,7 +102,7 @@ class Mask:
         if _DIMENSIONS.fullmatch(token):
             return token if all(map(self._is_safe_numeral, token.split("x"))) else _NUMBER_MARK
         if file := _SOURCE_FILE.fullmatch(token):
-            return f"/.../{file[2]}" if file[1] else token
+            return f".../{file[2]}" if token.count("/") > 1 else token
         is_path = token.count("/") > 1 or re.match(r"/\w", token)
         is_host = re.search(r"\w\.\w", token) and not _NAMESPACE.match(token)
         is_numbered = re.search(r"[A-Za-z]-\d", token)

@@ -28,7 +28,8 @@ _DECORATION = re.compile(
 )
 _DUMP = re.compile(r" %[\w.-]+ = .*|:? \(?[a-z]+\d+\[[\d,]*\]\{.*| for '.*' with input shapes.*| with operands.*")
 _VARIABLE = re.compile(
-    r"0x[0-9a-fA-F]+|(?<![\w.])(?:[\w.+-]{0,100}/){2,}[\w.+-]+|(?<![A-Za-z_\d])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:x\d+)*"
+    r"0x[0-9a-fA-F]+|(?<![\w.])(?:(?:[\w.+-]{0,100}/){2,}|\.\.\./)[\w.+-]+"
+    r"|(?<![A-Za-z_\d])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:x\d+)*"
 )
 # What an error calls the user's function, its parameter, or a size that a compiler has left open.
 _USERS_NAMES = re.compile(

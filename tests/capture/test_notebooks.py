@@ -19,7 +19,7 @@ def test_an_ordinary_notebook_reaches_its_last_cell(name, tmp_path):
     (tmp_path / "notes").mkdir()
     shutil.copy(FIXTURES / "notebooks" / name, tmp_path / "notes")
     done = minrepro("run", f"notes/{name}", cwd=tmp_path)
-    assert done.report["failure"]["message"] == "café end"
+    assert done.report["failure"]["message"] == "<hidden> end" and ": café end" in done.stderr
     assert done.report["failure"]["location"].startswith(f"{name}#cell")
     assert ("skipped a package install: pip install torch numpy" in done.stderr) == ("pip" in name)
     assert (repr("a\n% comment\n!b\n") in done.stdout) == ("percent" in name)

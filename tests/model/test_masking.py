@@ -16,6 +16,7 @@ KEPT = [
     "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED",
     "shape '[7, 11]' is invalid for input of size 300",
     "CUDA out of memory. Tried to allocate 19.53 GiB.",
+    "Expected mha_graph.execute(handle).is_good() to be true",
     "cuBLAS call failed with status 13",
     "Expected 4-dimensional input, but got torch.float16",
 ]
@@ -32,6 +33,7 @@ PRIVATE = {
     "failed to connect to 10.0.3.7 after all": "10.0",
     "failed to connect to [fe80::1ff:fe23:4567]:80 after all": "fe23",
     "the request was refused for user@host today": "user@",
+    "INTERNAL: /srv/wardseven/kernels.cc:148: operation failed": "wardseven",
     "the key k8Zq2Lm0xPw is not valid": "k8Zq",
     "the value 患者 is not valid": "患",
     'failed here\n  File "train.py", line 3, in step\n    x = input + weight\n': "weight",

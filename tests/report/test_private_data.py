@@ -174,7 +174,7 @@ def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name
 @pytest.mark.parametrize(
     "call",
     [
-        "torch.full((2,), 78051120, dtype=torch.int8)",
+        "torch.full((2,), 71234.75, dtype=torch.half)",
         pytest.param("torch._assert_async(torch.zeros(1), 'no record of Okafor')", marks=pytest.mark.slow),
     ],
 )
