@@ -34,6 +34,7 @@ _PEER_LOST = re.compile(
     r"Connection (reset|closed|refused)|Broken pipe|Socket closed|remote process exited|collective operation timeout"
     r"|DataLoader worker .* (killed|exited)|terminated with (signal|exit code)|FAILED\n"
 )
+_SIGNAL_SPREAD_S = 0.2  # the job may have had the signal before minrepro did
 _OLD_GRAPHS = 2  # what runs in this step may have been compiled long ago
 # Any other signal was sent from outside.
 _CRASHES = ("SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP", "SIGSYS")
@@ -175,6 +176,14 @@ def is_peer_lost(failure: Failure) -> bool:
     return _PEER_LOST.search(failure.message) is not None
 
 
+def _follows_from_interruption(blame: Blame, run: Run) -> bool:
+    """Return whether the user's own signal has caused this error, as it does in a launcher, a loader or a peer."""
+    if run.interrupted_at is None:
+        return False
+    came_later = blame.time > run.interrupted_at - _SIGNAL_SPREAD_S
+    return is_peer_lost(blame.failure) or (came_later and blame.serial is None)
+
+
 def find_blames(run: Run, pattern: str | None = None) -> list[Blame]:
     """Return one for each process that failed, the first real failure first. It is empty if none did."""
     if run.stall is not None:
@@ -187,8 +196,7 @@ def find_blames(run: Run, pattern: str | None = None) -> list[Blame]:
         if run.status == 0 and not run.was_interrupted and not any(process.finding for process in processes):
             return []
     found = [blame for process in processes if (blame := _of_process(process, processes, run))]
-    if run.was_interrupted:  # the user's signal has ended the peers
-        found = [blame for blame in found if not is_peer_lost(blame.failure)]
+    found = [blame for blame in found if not _follows_from_interruption(blame, run)]
     if found:
         found.sort(key=lambda blame: (is_peer_lost(blame.failure), not blame.in_framework, blame.time))
         return [replace(b, failure=replace(b.failure, message=_full_message(b.failure, run))) for b in found]

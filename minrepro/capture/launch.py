@@ -47,9 +47,13 @@ class Run:
     stderr: str  # its end
     seconds: float
     journal: Path
-    was_interrupted: bool = False  # by the user, so the status says nothing about the script
+    interrupted_at: float | None = None  # by the user, so the status says nothing about the script
     stall: Stall | None = None  # likewise: it had hung, and was stopped
     matched: str | None = None  # the first line with the pattern of --match
+
+    @property
+    def was_interrupted(self) -> bool:
+        return self.interrupted_at is not None
 
 
 def attach_variables(journal: Path) -> dict[str, str]:
@@ -173,7 +177,7 @@ class Job:
             self._relay.tail,
             time.monotonic() - self._started,
             self._journal,
-            was_interrupted=bool(self._forwarder.stops),
+            interrupted_at=self._forwarder.stopped_at,
             stall=self._stall,
             matched=self._search.found if self._search else None,
         )

@@ -41,6 +41,7 @@ class Forwarder:
         self._previous: dict[int, Any] = {}
         self._received: queue.SimpleQueue[tuple[int, float] | None] = queue.SimpleQueue()
         self.stops: list[int] = []
+        self.stopped_at: float | None = None  # the time of the first, since the epoch
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():  # no other may set a handler
@@ -60,6 +61,7 @@ class Forwarder:
         if number in ignored_at_start():
             return
         if number in STOPS:
+            self.stopped_at = self.stopped_at or time.time()
             self.stops.append(number)
             self._budget.interrupt()
         previous = self._previous.get(number)

@@ -33,7 +33,7 @@ _PART = re.compile(
     r"|(?P<shape>(?:\b(?:shape|[sS]ize|sizes|[bcfsu]f?\d{1,3})[ :='(]{0,3})\[[\d, ?-]{0,100}\])"
     r"|(?P<function>(?<![\w/.-])(?=[\w.:]*?(?:_|::|[a-z][A-Z]))[A-Za-z_][\w.:]{0,80}(?=\())"
     r"|(?P<list>[\[(][-+\d.][-+\d.e, ]*[\])]?(?![\w.]))"
-    r"""|(?P<quote>(?<!\w)b?(?:'[^\n]*?'(?!\w)|"[^\n]*?"(?!\w)))"""
+    r"""|(?P<quote>(?<!\w)b?(?:'[^\n]{0,400}?'(?!\w)|"[^\n]{0,400}?"(?!\w)))"""
     rf"|(?P<token>{_TOKEN.pattern})"
 )
 _SOURCE_FILE = re.compile(r"(.*/)?([\w-]+\.(?:py|cpp|cc|cuh?|h|hpp)(?::\d+){0,2}|lib[\w-]+\.so[.\d]*)")
@@ -42,6 +42,7 @@ _DIMENSIONS = re.compile(r"\d+(?:x\d+)+")
 _RANK = re.compile(r"\d(?:-?(?:[dD]|dim|dimensional)|st|nd|rd|th)")
 _WORD = re.compile(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)(?:\d{1,3}[a-z]{0,2}(?![a-z\d]))?|\d+|[^\x00-\x7f]|[@~\\%$]")
 _CLAUSE_WITH_GAPS = re.compile(rf"{HIDDEN}(?:[^:;()\[\]{{}}\n]*{HIDDEN})+")
+_UNREADABLE_INPUT = re.compile(r"((?:convert string|parse|not a valid|invalid literal)[^:\n]{0,60}: )\w[^\[\n]*(?<! )")
 _LABEL = re.compile(r"\s*\S+: ")  # such as `INTERNAL: ` or `conv2d(): `, before a line's own sentence
 _TEXT_AFTER_COLON = re.compile(rf"(?<=: )[\w ,.!?#-]*{HIDDEN}(?:[\w ,.!?#-]*[\w.!?#])?")
 
@@ -138,6 +139,7 @@ class Mask:
     def _line(self, line: str) -> str:
         """Mask one line. Common words between unknown ones, or with them after a colon, belong to the same text."""
         masked = _CLAUSE_WITH_GAPS.sub(HIDDEN, self._parts(line))
+        masked = _UNREADABLE_INPUT.sub(rf"\1{HIDDEN}", masked)
         label = _LABEL.match(masked)
         start = label.end() if label else 0
         return masked[:start] + _TEXT_AFTER_COLON.sub(HIDDEN, masked[start:])

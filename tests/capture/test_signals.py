@@ -126,6 +126,22 @@ def test_what_a_handler_raises_reaches_the_script_wherever_it_interrupts(tmp_pat
         assert process.wait(120) == 0, (tmp_path / "log").read_text()
 
 
+def test_an_error_that_the_users_own_signal_causes_is_no_failure(tmp_path):
+    """torchrun ends like this."""
+    source = """
+        import signal, time
+        from torch.distributed.elastic.multiprocessing.api import _terminate_process_handler
+        signal.signal(signal.SIGINT, _terminate_process_handler)
+        open("ready", "w")
+        time.sleep(600)
+    """
+    with started("trace", tmp_path, source) as (process, terminal):
+        os.write(terminal, b"\x03")
+        process.wait(60)
+    assert "SignalException" in (tmp_path / "log").read_text()
+    assert not list(tmp_path.glob("*.minrepro"))
+
+
 def test_a_second_ctrl_c_reaches_the_script_too(tmp_path):
     source = """
         import time

@@ -34,6 +34,7 @@ PRIVATE = {
     "failed to connect to [fe80::1ff:fe23:4567]:80 after all": "fe23",
     "the request was refused for user@host today": "user@",
     "INTERNAL: /srv/wardseven/kernels.cc:148: operation failed": "wardseven",
+    "Field 1 in record 0 is not a valid float: no value [Op:DecodeCSV]": "no value",
     "the key k8Zq2Lm0xPw is not valid": "k8Zq",
     "the value 患者 is not valid": "患",
     'failed here\n  File "train.py", line 3, in step\n    x = input + weight\n': "weight",

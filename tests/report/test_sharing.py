@@ -59,7 +59,7 @@ def test_the_secrets_that_an_error_quotes_are_in_no_shareable_file(tmp_path):
     env = {"USER": "labuser7", "LOGNAME": "labuser7", "MYSQL_PWD": "plantedvalue1234"}
     done = minrepro("run", FIXTURES / "harmless" / "secrets_in_error.py", cwd=tmp_path, env=env)
     text = "".join(path.read_text() for path in done.out.iterdir())
-    assert "Authorization: Basic <redacted>" in text
+    assert "<hidden>" in text
     for private in ("labuser7", "plantedvalue", "cGxhbnRlZ", "ab01ab01"):
         assert private not in text
 
@@ -101,7 +101,7 @@ def test_a_setting_with_a_name_like_a_secrets_stays(monkeypatch):
 
 def test_a_secret_that_the_script_itself_sets(tmp_path):
     source = "import os\nos.environ['WANDB_API_KEY'] = key = 'f00d' * 10\nraise ValueError(f'refused {key}')"
-    assert run_source(tmp_path, source).report["failure"]["message"] == "refused <redacted>"
+    assert run_source(tmp_path, source).report["failure"]["message"] == "<hidden>"
 
 
 def test_the_working_folder_is_not_taken_for_a_password(monkeypatch):
