@@ -11,6 +11,7 @@ import tensorflow as tf
 from .. import arrays
 from ..marks import is_from_a_call
 from .functions import FunctionCall
+from .graphs import is_of_gradient
 from .recorder import Begun, Recorder, Rerun
 
 _WRITES_A_VARIABLE = re.compile(r"Assign\w*VariableOp|Resource(Sparse)?Apply|ResourceScatter")
@@ -47,9 +48,19 @@ class NonFiniteWatch:
             if made and suspect is None and op != "ReadVariableOp":
                 given = max(arrays.level(operand) for operand in begun.operands)
                 if made > given:
-                    suspect = self._latest = Suspect(begun, *arrays.non_finite_finding(op, made, given))
+                    own = Suspect(begun, *arrays.non_finite_finding(op, made, given))
+                    suspect = self._latest = self._forward_suspect(begun) or own
             if made and suspect is not None:
                 self._spoil(tensor, suspect)
+
+    def _forward_suspect(self, begun: Begun) -> Suspect | None:
+        """For an op of a replayed gradient, return the forward op that had no finite result for the same operand."""
+        node = self._recorder.replayed_op
+        if node is None or not is_of_gradient(node.name):
+            return None
+        operands = {id(operand) for operand in begun.operands}
+        suspects = reversed(self._spoilt.values())
+        return next((each for each in suspects if operands.intersection(map(id, each.begun.operands))), None)
 
     def _spoil(self, tensor: Any, suspect: Suspect) -> None:
         self._spoilt[tensor._id] = suspect
