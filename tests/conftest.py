@@ -64,10 +64,10 @@ def reduce_op(shared_runner, threads, tmp_path):
         trials = Trials(shared_runner, threads, Budget(), Progress())
         subject = Programs(framework, symptom, trials)
         oracle = Oracle(trials, subject, symptom)
-        found = find_failing(framework.guesses(recording, symptom.is_raised), oracle)
+        found = find_failing(symptom.guesses(recording, framework), oracle)
         assert isinstance(found, Found), found
-        subject.start_from(found.guess)
-        subject.isolation(found.guess.program, Isolation.WARM)
+        oracle = oracle.starting_from(found.guess, subject.isolation(found.guess.program, Isolation.WARM))
+        subject = oracle.subject
         problem = Problem(found.guess.program, subject, oracle, threads, trials.budget)
         problem.reduce({})
         problem.refresh()

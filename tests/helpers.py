@@ -90,7 +90,7 @@ def recording_of(*command, cwd, match=None, nan=False, **options):
 def assert_that_every_guess_compiles(recording):
     framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
     variants = (recording, replace(recording, values={}))
-    guesses = [guess for variant in variants for guess in framework.guesses(variant, symptom.is_raised)]
+    guesses = [guess for variant in variants for guess in symptom.guesses(variant, framework)]
     programs = [guess.program for guess in guesses if guess.program.calls]
     assert programs
     for program in programs:

@@ -46,7 +46,7 @@ def log_of(text):
 
 
 def described(text):
-    return json.loads(json.dumps([operation.described() for operation in log_of(text).operations]))
+    return json.loads(json.dumps([operation.facts for operation in log_of(text).operations]))
 
 
 def source_of(log, wanted=None):

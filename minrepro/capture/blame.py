@@ -8,12 +8,15 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import msgspec
+
 from minrepro.capture.events import RaisedError
 from minrepro.capture.launch import Run
 from minrepro.capture.process import Process
 from minrepro.capture.ranks import is_a_rank, rank_of, ranks_of
 from minrepro.capture.stall import Stall
 from minrepro.model import codec
+from minrepro.model.details import Details, tagged
 from minrepro.model.failure import HANG, Failure, exit_failure, signal_failure
 from minrepro.model.messages import (
     fatal_line,
@@ -267,7 +270,7 @@ def make_recording(blame: Blame, run: Run) -> Recording | None:
         free_bytes=tuple(records.free_bytes),
         gpu_uuid=description["device"].get("uuid") or None,
         peak_bytes=description["device"].get("peak_bytes", 0),
-        details=details,
+        details=msgspec.convert(tagged(failure.kind, details), Details),
         imported=tuple(description["frameworks"]),
         libraries=tuple(description["libraries"]),
         rank=rank_of(process).rank if is_a_rank(process) else description["rank"],

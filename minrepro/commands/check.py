@@ -21,7 +21,6 @@ from minrepro.trials.environment import own_environment
 from minrepro.trials.outcome import Outcome
 
 _TIMEOUT_S = 600.0
-_AT_REST_S = 10.0
 Ending = Literal["passes", "same failure", "other failure"]
 
 
@@ -79,7 +78,7 @@ class Checker:
         packages = {"Python": interpreter.version, **interpreter.frameworks}
         packages |= {} if cudnn else interpreter.matching(r"nvidia-cudnn-cu\d+")
         versions = ", ".join(f"{name} {version}" for name, version in packages.items())
-        hangs_after = _AT_REST_S if any(symptom.never_ends for symptom in self._expected) else None
+        hangs_after = next(filter(None, (symptom.seconds_at_rest for symptom in self._expected)), None)
         argv, env = [python, *(["-E"] if is_isolated else []), path], {**own_environment(), **changes}
         watched = run_watched(argv, Path.cwd(), env, budget, _TIMEOUT_S, hangs_after)
         outcome = replace(watched.outcome, script_name=SCRIPT_NAME if path == str(Path.cwd() / SCRIPT_NAME) else path)

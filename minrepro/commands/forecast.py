@@ -23,44 +23,37 @@ from minrepro.model.program import Program
 from minrepro.symptoms import symptom_of
 from minrepro.symptoms.base import Symptom
 from minrepro.trials.limits import available_memory
-from minrepro.trials.outcome import Isolation, Runner
+from minrepro.trials.outcome import Runner
 from minrepro.trials.prestart import Hint
 
 _AMPLE_BYTES = 2 << 30
-_SPARE_TO_COMPILE = 8
-_SPARE_TO_USE_UP = 9  # about as many as open before the first trial
-
-
-def _spare_workers(framework: Framework, symptom: Symptom) -> int:
-    """Opening a GPU takes up to a second, which matters where many workers are used up or used at once."""
-    if symptom.isolation is Isolation.FORK or symptom.depends_on_free_memory:
-        return 0
-    if framework.compiles_each_trial:
-        return _SPARE_TO_COMPILE
-    return _SPARE_TO_USE_UP if symptom.kills_worker else 0
 
 
 def _fresh_runs(symptom: Symptom, env: Mapping[str, str], on_gpu: bool) -> tuple[Mapping[str, str], ...]:
-    """Expect the runs of the gate, and one more for the logs of a cuDNN error."""
-    # Those of an overrun must start just as the recipient's will. An import beside a timed trial would slow it.
-    if symptom.on_any_heap() is not None or symptom.is_timed or symptom.never_ends:
-        return ()
-    logs = [{**LOG_VARIABLES, **env}] if on_gpu and is_from_cudnn(symptom.failure.message) else []
-    return (*[env] * sum(RELIABLE.batches), *logs)
+    """Return the variables of the runs of the gate, and of one more for the logs of a cuDNN error."""
+    runs = [env] * sum(RELIABLE.batches)
+    if on_gpu and is_from_cudnn(symptom.failure.message):
+        runs.append({**LOG_VARIABLES, **env})
+    return tuple(runs)
 
 
 def after_failure(framework: Framework, symptom: Symptom, env: Mapping[str, str], on_gpu: bool, has_room: bool) -> Hint:
     """Expect the guesses. An import reads the variables, so fresh runs wait until it is known whether those stay."""
-    spare = _spare_workers(framework, symptom) if has_room else 0
-    return Hint(framework.name, env, spare, () if env else _fresh_runs(symptom, env, on_gpu), drops_env=bool(env))
+    preparation = symptom.preparation(framework)
+    spare = preparation.spare_workers if has_room else 0
+    fresh_runs = _fresh_runs(symptom, env, on_gpu) if preparation.has_fresh_runs and not env else ()
+    return Hint(framework.name, env, spare, fresh_runs, drops_env=bool(env))
 
 
 def after_finding(framework: Framework, symptom: Symptom, program: Program) -> Hint:
     """Expect trials like this Program. Where they keep the driver busy, the gate's processes open the device now."""
-    spare = _spare_workers(framework, symptom) if program.on_gpu and program.free_bytes is None else 0
-    open_device = framework.open_device if spare and not symptom.depends_on_heap else None
-    # Of several variables, the result seldom keeps all.
-    fresh_runs = _fresh_runs(symptom, program.env, program.on_gpu) if len(program.env) < 2 else ()
+    preparation = symptom.preparation(framework)
+    spare = preparation.spare_workers if program.on_gpu and program.free_bytes is None else 0
+    open_device = framework.open_device if spare and preparation.opens_device else None
+    keeps_variables = len(program.env) < 2  # of several, the result seldom keeps all
+    fresh_runs = (
+        _fresh_runs(symptom, program.env, program.on_gpu) if preparation.has_fresh_runs and keeps_variables else ()
+    )
     has_kernels = any(map(framework.holds_users_code, program.calls))
     return Hint(framework.name, program.env, spare, fresh_runs, open_device, "gpu" if has_kernels else None)
 
@@ -131,6 +124,6 @@ class JobForecast:
         framework, on_gpu = framework_named(description["frameworks"][-1]), "gpu" in description["environment"]
         hints = [after_failure(framework, symptom_of(each), description["env"], on_gpu, on_gpu) for each in failures]
         hint = max(hints, key=lambda hint: (hint.spare_workers, len(hint.fresh_runs)))
-        is_short = any(symptom_of(each).depends_on_free_memory for each in failures)
-        has_room = not is_short and _has_room_while_exiting(process, hint.spare_workers, self._session)
+        may_share = all(symptom_of(each).preparation(framework).shares_with_job for each in failures)
+        has_room = may_share and _has_room_while_exiting(process, hint.spare_workers, self._session)
         return hint if has_room else replace(hint, spare_workers=0)

@@ -13,9 +13,10 @@ from minrepro.commands.result import Result
 from minrepro.commands.session import Session, open_session
 from minrepro.engine.deliver import Wrapping
 from minrepro.frameworks import framework_named
-from minrepro.frameworks.base import ProgramGuess, family_of
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.families import family_of
 from minrepro.logs.reader import Log, read_log
-from minrepro.logs.reply import Rebuilt, reply_text
+from minrepro.logs.reply import Rebuilt, reply_text, would_ask_for_a_recording
 from minrepro.logs.script import comment, programs_of, whole_script
 from minrepro.machine.gpus import Gpu, all_gpus, driver_fault, visible
 from minrepro.machine.interpreter import Interpreter
@@ -58,13 +59,15 @@ class _Rebuild:
         self._programs = [programs_of(operation, framework) for operation in operations]
         plainest = [variants[0] for variants in self._programs]
         self._script = whole_script(framework, operations)
-        self._op = operations[-1].op if log.blames_its_operations else None
+        self._op = operations[-1].op.family if log.blames_its_operations else None
         self._size = Size(sum(len(p.calls) for p in plainest), sum(count_elements(p, framework) for p in plainest))
         self._assumed = ", ".join(dict.fromkeys(name for operation in operations for name in operation.missing))
         notes = [Note(f"Not in the log, so assumed: {self._assumed}.", "assumed")] if self._assumed else []
         lost = [name for operation in operations for name in operation.not_rebuilt(framework.name)]
         lost += [
-            f"the {each.noun}, which {framework.name} cannot spell" for each in log.operations if each not in operations
+            f"the {each.op.noun}, which {framework.name} cannot spell"
+            for each in log.operations
+            if each not in operations
         ]
         notes += [Note(f"In the log, but not rebuilt: {', '.join(dict.fromkeys(lost))}.", "assumed")] if lost else []
         self._report = replace(
@@ -94,7 +97,7 @@ class _Rebuild:
             Guess(
                 f"operation {number} of the log",
                 program,
-                operation.op if any(family_of(c) == operation.op for c in program.calls) else None,
+                operation.op.family if any(family_of(c) == operation.op.family for c in program.calls) else None,
             )
             for number, (operation, programs) in numbered
             for program in programs
@@ -189,10 +192,10 @@ def from_log(
 ) -> Result:
     log, install = read_log(text), install_source(install_from)
     findings = log.findings
-    if install is None and reply_text(log, None, "") != reply_text(log, None, None) and not log.operations:
+    if install is None and would_ask_for_a_recording(log):
         hint = "To have the reply ask for a recording, say with --install-from where the reporter can get minrepro."
         findings += (Note(hint, "hint"),)
-    operations = tuple(operation.described() for operation in log.operations)
+    operations = tuple(dict(operation.facts) for operation in log.operations)
     report = Report(
         "not-reproduced",
         log.failure,

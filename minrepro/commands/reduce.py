@@ -69,7 +69,7 @@ def safe_guesses(
         if recording.failure.pattern is not None:
             re.compile(recording.failure.pattern)
         framework.whole_step(recording)
-        for guess in (*first, *framework.guesses(recording, symptom.is_raised)):
+        for guess in (*first, *symptom.guesses(recording, framework)):
             if not recording.could_have_held(guess.program):
                 continue
             program, dropped = vetted(framework, guess.program, libraries)
@@ -125,9 +125,7 @@ def _unknown_flags(recording: Recording, runner: Runner, budget: Budget) -> list
 def _best_so_far(path: Path) -> list[ProgramGuess]:
     if not (path / RESUME_BEST).is_file():
         return []
-    best = archive.read(path / RESUME_BEST, ProgramGuess)
-    # The first release said this only in the description.
-    return [replace(best, has_guessed_values=best.has_guessed_values or "guessed" in best.description)]
+    return [archive.read(path / RESUME_BEST, ProgramGuess)]
 
 
 def _resume_source(folder: Path, options: Options, progress: Progress, budget: Budget) -> Result:

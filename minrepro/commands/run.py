@@ -197,7 +197,7 @@ class _Runs:
         """The process or the device took the op's inputs with it. Find that op for sure, and save them first."""
         culprit = recording.event(recording.culprit)
         is_in_backward = culprit is not None and culprit.call.name == "backward"
-        if (symptom_of(recording.failure).is_reported_late or is_in_backward) and not self._session.options.sync:
+        if (recording.failure.is_reported_late or is_in_backward) and not self._session.options.sync:
             blame, recording = self._recorded_again({"sync": True}) or (blame, recording)
             culprit = recording.event(recording.culprit)
         wanted = [culprit.call.target, culprit.call.location] if culprit else []

@@ -103,8 +103,10 @@ def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Se
     except Stopped:
         return stopped_before_a_script(known, session)
     if isinstance(found, NotFound):
-        *_, ending = found.tried.values()
-        note = Note(f"As one file in the sandbox, the script does not fail the same way: {Mask().title(ending)}")
+        *_, outcome = found.tried.values()
+        note = Note(
+            f"As one file in the sandbox, the script does not fail the same way: {Mask().title(outcome.summary)}"
+        )
         return Conclusion(known.with_findings(note))
     wrapping = Wrapping(session.folder.redactor, stack_line(job.environment))
     minimized = minimize_in_folder(found, oracle, wrapping, session, store)
@@ -134,7 +136,7 @@ def reduce_source(session: Session, job: SourceJob, recording: Recording | None 
     known = Report(
         "not-reproduced", job.failure, job.framework, Size(lines=job.original_lines), environment=job.environment
     )
-    jobs = 1 if symptom.depends_on_free_memory else session.options.jobs
+    jobs = symptom.source_jobs(session.options.jobs)
     with contextlib.closing(LocalRunner(job.python, place, jobs)) as runner:
         if on_gpu and (gpu := with_uuid(job.gpu_uuid, gpus := all_gpus()) or next(iter(visible(gpus)), None)):
             runner.set_limits(runner.jobs, session.room_on(gpu, job.peak_bytes), is_strict=bool(jobs))

@@ -19,7 +19,7 @@ from minrepro.trials.outcome import Isolation, Outcome
 T = TypeVar("T")
 _MAX_REPAIRS = 12
 _LATE_ERROR_GUESSES = 3
-_FLAKY_GUESSES, _FLAKY_RUNS = 3, 10
+_FLAKY_RUNS = 10
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Found(Generic[T]):
 class NotFound:
     """No guess showed the failure."""
 
-    tried: dict[str, str]  # how each ended, by its description
+    tried: dict[str, Outcome]  # how each ended, by its description
     spared_neighbours: bool = False  # some were not run, for the sake of others on the GPU
 
 
@@ -69,9 +69,7 @@ def _batches(
 def _try(guess: Guess[T], oracle: Oracle[T], is_over: threading.Event) -> tuple[Guess[T], Outcome]:
     """Run a guess. What stops it before it reaches the failure is left out, and the rest is tried again."""
     case = guess.program
-    if oracle.symptom.is_timed:  # these are many, run one by one, and harm no worker
-        return guess, oracle.run(case, Isolation.WARM)
-    outcome = on_heap_that_shows(oracle, case, oracle.run(case, Isolation.FORK))
+    outcome = on_heap_that_shows(oracle, case, oracle.run(case, oracle.symptom.guess_isolation))
     for _ in range(_MAX_REPAIRS):
         if is_over.is_set() or oracle.shown(case, outcome):
             break
@@ -101,12 +99,12 @@ def find_failing(
     guesses: Iterable[Guess[T]], oracle: Oracle[T], is_needless: Callable[[], bool] = lambda: False
 ) -> Found[T] | NotFound:
     """Return the first guess that fails. `is_needless` is asked before each wider batch, and ends the search."""
-    tried: dict[str, str] = {}
+    tried: dict[str, Outcome] = {}
     was_refused = False
     passing: dict[str, Guess[T]] = {}  # by the text that ran
     remaining, jobs, is_over = _distinct(guesses, oracle), oracle.trials.runner.jobs, threading.Event()
     # The first guess holds most failures, so it runs alone. A late error names the wrong op, and is seldom there.
-    width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.is_reported_late else 1
+    width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.failure.is_reported_late else 1
     with contextlib.ExitStack() as stack:
         stack.callback(is_over.set)  # the wider guesses of a batch may take long, and are not waited for
         for batch in _batches(remaining, width, jobs, oracle.subject.is_large):
@@ -115,14 +113,13 @@ def find_failing(
                 if oracle.shown(guess.program, outcome):
                     is_over.set()
                     return _found(guess, oracle)
-                tried.setdefault(guess.description, outcome.summary)
+                tried.setdefault(guess.description, outcome)
                 was_refused |= outcome.cut_off == "neighbours"
                 if outcome.passed:
                     passing.setdefault(oracle.subject.render(guess.program).digest, guess)
             if is_needless():
                 return NotFound(tried)
-    # A time that is long only now and then is noise.
-    for guess in itertools.islice(passing.values(), 0 if oracle.symptom.is_timed else _FLAKY_GUESSES):
+    for guess in itertools.islice(passing.values(), oracle.symptom.repeated_guesses):
         if oracle.failure_rate(guess.program, Isolation.FORK, _FLAKY_RUNS):
             return _found(guess, oracle, is_flaky=True)
     return NotFound(tried, was_refused)

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from minrepro.engine import overrun
 from minrepro.engine.deliver import RELIABLE, STEADY, Claim, Delivered, Wrapping, deliver, with_claim_that_fits
@@ -22,13 +22,11 @@ from minrepro.engine.find import Found
 from minrepro.engine.oracle import Oracle
 from minrepro.model.budget import StopReason
 from minrepro.model.errors import Stopped
-from minrepro.model.program import Program
 from minrepro.model.report import PassCount
 from minrepro.reduce.problem import Problem
 from minrepro.trials.outcome import Isolation
 
 T = TypeVar("T")
-_CRASH_FORKS = 2
 _CONFIRMING_COLD_RUNS = 4
 _RATE_RUNS = 16
 _HIGHEST_FLAKY_RATE = 0.9  # a case that has just passed a run is not certain to fail, whatever the sample says
@@ -50,15 +48,20 @@ class Minimized(Generic[T]):
     stopped: StopReason | None = None
 
 
-def _cheapest_evidence(found: Found[T], oracle: Oracle[T]) -> Evidence:
-    case, symptom = found.guess.program, oracle.symptom
-    least = max(symptom.isolation, Isolation.THREAD if found.guess.stateful else Isolation.WARM)
-    isolation = oracle.subject.isolation(case, least)
+def _cheapest_isolation(found: Found[T], oracle: Oracle[T]) -> Isolation:
+    if found.is_flaky:
+        return Isolation.FORK
+    least = Isolation.THREAD if found.guess.stateful else Isolation.WARM
+    return oracle.subject.isolation(found.guess.program, max(least, oracle.symptom.isolation))
+
+
+def _cheapest_evidence(case: T, isolation: Isolation, oracle: Oracle[T]) -> Evidence:
     if isolation is Isolation.THREAD and not oracle.shows(case, isolation):
-        isolation = Isolation.FORK
-    # A crash on the CPU may come from a heap that an earlier trial spoilt.
-    may_be_spoilt = symptom.depends_on_heap and isolation is Isolation.WARM and not oracle.subject.render(case).on_gpu
-    return Evidence(isolation, fork_runs=_CRASH_FORKS if may_be_spoilt else 0)
+        return Evidence(Isolation.FORK)
+    if isolation is not Isolation.WARM:
+        return Evidence(isolation)
+    on_gpu = oracle.subject.render(case).on_gpu
+    return Evidence(isolation, fork_runs=oracle.symptom.confirming_forks(on_gpu))
 
 
 def _last_that_holds(history: list[T], holds: Callable[[T], bool]) -> T:
@@ -173,23 +176,18 @@ class _Minimizer(Generic[T]):
         history = self._reduce(_last_that_holds(history, holds), oracle)
         return self._verify(_last_that_holds(history, holds), oracle, Claim.flaky(oracle.evidence.runs))
 
-    def _as_overrun(self: _Minimizer[Any], start: Program, oracle: overrun.OverrunOracle) -> Minimized[Any]:
-        """Reduce to a Program that always crashes, and then grow it until it also keeps to one signal."""
-        best = self._reduce(start, oracle)[-1]
-        self._trials.progress.phase("verifying")
-        case, delivered = overrun.steadiest(oracle, best, start, self._delivery)
-        return Minimized(case, delivered, oracle)
-
     def _until_verified(self) -> Minimized[T]:
-        first, oracle = self._found.guess.program, self._oracle
-        oracle.subject.start_from(self._found.guess)
-        oracle.runs_alone = oracle.subject.render(first).exclusive or oracle.symptom.is_timed
-        if as_overrun := overrun.as_overrun(oracle, first):
-            return self._as_overrun(*as_overrun)
+        first = self._found.guess.program
+        isolation = _cheapest_isolation(self._found, self._oracle)
+        oracle = self._oracle = self._oracle.starting_from(self._found.guess, isolation)
+        if crashing := overrun.minimized(oracle, first, self._reduce, self._delivery):
+            return Minimized(*crashing)
         if self._found.is_flaky:
             return self._as_flaky([first], oracle, oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS))
         oracle.original = first  # one pass of a flaky script's twin would prove nothing
-        history, oracle = self._reduce_on_same_bug(first, oracle.requiring(_cheapest_evidence(self._found, oracle)))
+        history, oracle = self._reduce_on_same_bug(
+            first, oracle.requiring(_cheapest_evidence(first, isolation, oracle))
+        )
         if _holds(result := self._verify(history[-1], oracle, RELIABLE)):
             return result
         if reliable := self._go_back(history, oracle):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,6 +13,7 @@ from minrepro.engine.evidence import Evidence
 from minrepro.engine.trials import Trials
 from minrepro.model.budget import Budget
 from minrepro.model.failure import Failure
+from minrepro.model.guess import Guess
 from minrepro.model.masking import Mask
 from minrepro.model.messages import is_out_of_memory
 from minrepro.reduce.subject import Subject
@@ -37,6 +39,10 @@ class Observation:
     is_known: bool = True  # False for a trial that was cut off, or ran out of memory
 
     @property
+    def fails_differently(self) -> bool:
+        return self.is_known and not self.same and not self.passed
+
+    @property
     def words(self) -> str:
         return "passes" if self.passed else "fails differently"
 
@@ -58,6 +64,14 @@ class Oracle(Generic[T]):
     def requiring(self, evidence: Evidence) -> Oracle[T]:
         other = copy.copy(self)
         other.evidence, other._rejection_seconds, other._cold_confirmations = evidence, [], 0
+        return other
+
+    def starting_from(self, guess: Guess[T], isolation: Isolation) -> Oracle[T]:
+        """Return the oracle that accepts only the same bug as this guess."""
+        other = copy.copy(self)
+        other.subject = self.subject.starting_from(guess, isolation)
+        script = self.subject.render(guess.program)
+        other.runs_alone = script.exclusive or script.runs_alone
         return other
 
     @property
@@ -110,12 +124,11 @@ class Oracle(Generic[T]):
     def fails(self, case: T, budget: Budget | None = None) -> bool:
         if not self.subject.admits(case):
             return False
+        script = self.subject.screening(case)
+        run = functools.partial(self.trials.run, script, self.evidence.isolation, budget=budget)
         for _ in range(self.evidence.runs):
-            script, isolation = self.subject.screening(case), self.evidence.isolation
-            outcome = self.trials.run(script, isolation, budget=budget)
-            again = (self.trials.run(script, isolation, budget=budget) for _ in range(self.symptom.clear_runs - 1))
-            outcomes = itertools.chain([outcome], again)
-            if all(self.shown(case, each) and self.symptom.is_clear_in(each, script) for each in outcomes):
+            outcome = run()
+            if self.shown(case, outcome) and self.symptom.is_clear_in(outcome, script, run):
                 return True
             self._rejection_seconds.append(outcome.seconds)
         return False
@@ -140,18 +153,19 @@ class Oracle(Generic[T]):
         if self.original is None or case is self.original:
             return True
         twins = self.subject.twins(self.original)
-        for twin in twins:
-            seen = self.observation(twin.apply(case))
+        for twin in twins.values():
+            seen = self.observation(twin(case))
             if seen.passed:
                 return True
-            if seen.is_known and self.observation(twin.apply(self.original)).passed:
-                return self._passes_as_a_small_case(case, {twin.where for twin in twins})
+            if seen.is_known and self.observation(twin(self.original)).passed:
+                return self._passes_as_a_small_case(case, twins.keys())
         return True
 
-    def _passes_as_a_small_case(self, case: T, known: set[str]) -> bool:
-        """The original may be too large for the most telling twins, such as the CPU."""
-        better = itertools.takewhile(lambda twin: twin.where not in known, self.subject.twins(case))
-        return any(self.observation(twin.apply(case)).passed for twin in better)
+    def _passes_as_a_small_case(self, case: T, known: Collection[str]) -> bool:
+        """Ask the twins that come before all the `known` ones. The original was too large for those, as for the CPU."""
+        twins = self.subject.twins(case)
+        better = itertools.takewhile(lambda name: name not in known, twins)
+        return any(self.observation(twins[name](case)).passed for name in better)
 
     def observation(self, case: T) -> Observation:
         outcome = self.trials.recall(self.subject.render(case), self.evidence.isolation)

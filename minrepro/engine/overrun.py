@@ -3,6 +3,8 @@
 What such a write hits depends on the heap, so the process may end with any of several signals, or not at all. Forks
 share one heap layout and would all agree with each other, so these trials shuffle the heap first. A candidate is
 kept only if it crashes on every layout, which is what makes it crash on the maintainer's machine too.
+
+The rest of the engine knows two functions of this module: `on_heap_that_shows` and `minimized`.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from minrepro.reduce.program.order import count_elements
 from minrepro.reduce.program.rules import Rules
 from minrepro.symptoms import symptom_of
 from minrepro.symptoms.base import Symptom
+from minrepro.symptoms.overrun import as_overrun
 from minrepro.trials.outcome import Isolation, Outcome
 
 _FIRST_LOOK_RUNS = 12
@@ -76,7 +79,7 @@ class OverrunOracle(Oracle[Program]):
 
 def _overrun_oracle(oracle: Oracle[Any], case: Any) -> OverrunOracle | None:
     """Return None where this cannot be an overrun, or where each trial compiles and many forks would cost too much."""
-    subject, symptom = oracle.subject, oracle.symptom.on_any_heap()
+    subject, symptom = oracle.subject, as_overrun(oracle.symptom)
     if symptom is None or not isinstance(subject, Programs) or subject.has_slow_trials or case.on_gpu:
         return None
     return OverrunOracle(oracle, subject, symptom, case)
@@ -92,7 +95,7 @@ def on_heap_that_shows(oracle: Oracle[Any], case: Any, outcome: Outcome) -> Outc
     )
 
 
-def as_overrun(oracle: Oracle[Any], case: Any) -> tuple[Program, OverrunOracle] | None:
+def _start_of_overrun(oracle: Oracle[Any], case: Any) -> tuple[Program, OverrunOracle] | None:
     """Return where to start, if the case crashes in more than one way. Stray zeros do little harm, so it has none."""
     if (overrun := _overrun_oracle(oracle, case)) is None:
         return None
@@ -115,7 +118,7 @@ def _grown(program: Program, rules: Rules, limit: int) -> Iterator[Program]:
             yield larger
 
 
-def steadiest(
+def _steadiest(
     oracle: OverrunOracle,
     best: Program,
     start: Program,
@@ -139,3 +142,23 @@ def steadiest(
         oracle.trials.budget.check()
     likeliest = max(rates, key=lambda pair: pair[0])[1]
     return other or (likeliest, deliver(likeliest, oracle, Claim.flaky()))
+
+
+def minimized(
+    oracle: Oracle[Any],
+    first: Any,
+    reduce: Callable[[Any, Oracle[Any]], list[Any]],
+    deliver: Callable[[Any, Oracle[Any], Claim], Delivered],
+) -> tuple[Any, Delivered, Oracle[Any]] | None:
+    """Reduce an overrun to a Program that always crashes, and then grow that until it also keeps to one signal.
+
+    Return it with its delivery and its oracle, or None if the failure is no overrun.
+    """
+    found = _start_of_overrun(oracle, first)
+    if found is None:
+        return None
+    start, overrun = found
+    best = reduce(start, overrun)[-1]
+    overrun.trials.progress.phase("verifying")
+    case, delivered = _steadiest(overrun, best, start, deliver)
+    return case, delivered, overrun

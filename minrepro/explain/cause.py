@@ -16,7 +16,7 @@ from minrepro.model.program import Program
 from minrepro.model.report import Cause
 from minrepro.model.wording import wording_of
 from minrepro.reduce.program.axes import all_size_parameters
-from minrepro.symptoms.base import Opinions
+from minrepro.symptoms.opinions import Opinions, SizeLimit
 
 _SIZES_TRIED = 3
 _MAX_QUOTED = 160
@@ -33,22 +33,21 @@ def _misuse(first: ProgramGuess, subject: Programs) -> str | None:
     return next((d.text for d in departures if d.is_misuse and (has_own_values or not d.is_about_values)), None)
 
 
-def _size_limit(program: Program, subject: Programs, oracle: Oracle[Program]) -> tuple[str, int] | None:
+def _size_limit(program: Program, subject: Programs, oracle: Oracle[Program]) -> SizeLimit | None:
     parameters = next(all_size_parameters(program, subject.rules))
     loose = [(name, size) for name, size in parameters.sizes.items() if size > parameters.floor(name)]
     for name, size in sorted(loose, key=lambda item: -item[1])[:_SIZES_TRIED]:
         smaller = parameters.build({**parameters.sizes, name: size - 1})
         if smaller is not None and oracle.observation(smaller).passed:
-            return name, size
+            return SizeLimit(name, size)
     return None
 
 
 def _on_cpu(program: Program, first: Program, subject: Programs, oracle: Oracle[Program]) -> list[Tried]:
-    if oracle.symptom.compares_devices:  # it would be compared with itself
-        return []
-    if twin := subject.cpu_twin(first):
-        return [try_twin(twin, program, first, oracle.observation, oracle.trials.threads, always_both=True)]
-    return []
+    devices = oracle.symptom.second_opinions(subject.other_devices(first))
+    return [
+        try_twin(each, program, first, oracle.observation, oracle.trials.threads, always_both=True) for each in devices
+    ]
 
 
 def _refuses(seen: Observation) -> bool:
@@ -61,13 +60,13 @@ def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, su
     call = "On guessed values, the call" if first.has_guessed_values else "The call"
     for each in tried:
         if (
-            each.twin.is_same_call
+            each.variant.is_same_call
             and each.large
             and not each.large.same
             and all(map(_refuses, (each.small, each.large)))
         ):
             error = Mask.of_program(first.program).title(each.large.summary)
-            return f"{call} is refused {each.twin.where} too: {error[:_MAX_QUOTED].rstrip('.')}."
+            return f"{call} is refused {each.variant.name} too: {error[:_MAX_QUOTED].rstrip('.')}."
     # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
     outcomes = [subject.shape_only_run(case) for case in (program, first.program)]
     if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):
@@ -90,13 +89,13 @@ def opinions_on(
     if oracle.evidence.runs > 1:
         return opinions
     # The CPU may take long at the original size, and is not needed once another back end has passed.
-    is_settled = any(each.works and each.twin.is_same_call for each in tried)
+    is_settled = any(each.works and each.variant.is_same_call for each in tried)
     on_cpu = [] if is_settled else _on_cpu(program, first.program, subject, oracle)
-    working = [each.twin for each in (*on_cpu, *tried) if each.works]
+    working = [each.variant for each in (*on_cpu, *tried) if each.works]
     return replace(
         opinions,
-        passes_as_is=next((twin.where for twin in working if twin.is_same_call), None),
-        passes_changed=next((twin.where for twin in working if not twin.is_same_call), None),
+        passes_as_is=next((twin.name for twin in working if twin.is_same_call), None),
+        passes_changed=next((twin.name for twin in working if not twin.is_same_call), None),
         rejection=_rejection([*on_cpu, *tried], program, first, subject),
         fails_on_cpu=any(each.large is not None and each.large.same for each in on_cpu),
         size_limit=None if _has_values(first) or is_settled else _size_limit(program, subject, oracle),

@@ -10,18 +10,18 @@ from minrepro.explain import notes
 from minrepro.explain.attachments import cudnn_logs, printed_files
 from minrepro.explain.cause import cause_of, own_kernel
 from minrepro.explain.condition.infer import find_condition
-from minrepro.explain.earlier import what_changed
 from minrepro.explain.needs import find_needs, first_stage
 from minrepro.explain.own_call import own_call
-from minrepro.explain.remedies import local_workarounds
-from minrepro.explain.speed import faster_spellings
+from minrepro.explain.pasted import pasted_workarounds
 from minrepro.explain.variables import variables_at_fault
-from minrepro.explain.workarounds import as_notes, try_twin
+from minrepro.explain.workarounds import Tried, avoidances, changed_errors, try_twin
 from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.earlier import what_changed
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Avoidance, Cause, Condition, Note, Report
-from minrepro.symptoms.base import Opinions
+from minrepro.symptoms.opinions import Opinions
+from minrepro.trials.outcome import Outcome
 
 
 @dataclass(frozen=True)
@@ -40,54 +40,98 @@ class Explanation:
         if not self.is_about_op and report.failure is not None:
             report = replace(report, failure=replace(report.failure, op=None, phase=None))
         report = report.with_findings(*self.findings)
-        report = report if report.cause == self.cause else report.with_cause(self.cause)
+        if report.cause != self.cause:
+            report = report.with_cause(self.cause)
         return replace(report, needs=self.needs, workarounds=self.workarounds, condition=self.condition)
 
 
-def explain(
-    program: Program,
-    first: ProgramGuess,
-    recording: Recording,
-    subject: Programs,
-    oracle: Oracle[Program],
-    known_cause: Cause | None = None,
-) -> Explanation:
-    """Test statements about `program`. `first` holds the failing op at its original size."""
-    if known_cause is not None:  # the recording has told all, and no variant of the script would add to it
-        return Explanation(known_cause)
-    if oracle.symptom.is_timed:
-        cause, faster = faster_spellings(first.program, subject.framework, oracle)
-        return Explanation(cause, workarounds=faster)
-    if program.world_size:
-        return Explanation(oracle.symptom.cause(Opinions()))
-    trials, framework, failure = oracle.trials, subject.framework, recording.failure
-    threads, original = trials.threads, first.program
-    files = [threads.start(make, program, failure, subject, trials) for make in (cudnn_logs, printed_files)]
-    variables = threads.start(variables_at_fault, program, recording, framework, oracle)
-    is_steady = oracle.evidence.runs == 1  # one pass of a flaky script would prove nothing
-    needs = threads.start(find_needs, program, framework, oracle.observation, threads) if is_steady else None
-    known = [each for each in subject.workarounds(program) if is_steady and each.apply(original) != original]
-    tried = threads.map(lambda each: try_twin(each, program, original, oracle.observation, threads), known)
-    workarounds, changed_errors = as_notes(known, tried, recording.mask)
-    has_own_code = any(map(framework.holds_users_code, program.calls))
-    if has_own_code:
-        cause = own_kernel(failure)
-    else:
-        cause = variables.result() or cause_of(program, first, tried, subject, oracle)
-        if cause.kind == "usage" and (change := what_changed(recording, framework)):
-            cause = replace(cause, text=f"{cause.text} {change}")
-    stage = first_stage(framework.stages(program), oracle.observation) if is_steady else ()
-    findings = (
-        *stage,
-        *notes.about_own_code(has_own_code),
-        *changed_errors,
-        *notes.about_libraries(framework.libraries(program)),
-    )
-    attached = tuple(item for made in files for item in made.result().items())
-    needed, is_about_op = needs.result() if needs else (), not variables.result()
-    call = own_call(original, program, oracle) if is_about_op and not has_own_code else None
-    # These are timed, so all else must have ended. A mistake in the call is to be put right, not avoided.
-    local = local_workarounds(call, framework, oracle) if call and not cause.is_users else ()
-    condition, doubts = find_condition(call, program, framework, oracle) if call else (None, [])
-    ways = (*local, *map(Avoidance.of, workarounds))
-    return Explanation(cause, needed, ways, (*findings, *doubts), attached, is_about_op, condition)
+class Explainer:
+    """Tests statements about the `reduced` Program. `first` holds the failing op at its original size."""
+
+    def __init__(self, reduced: Program, first: ProgramGuess, recording: Recording, oracle: Oracle[Program]) -> None:
+        assert isinstance(oracle.subject, Programs)
+        self._reduced = reduced
+        self._first = first
+        self._recording = recording
+        self._oracle = oracle
+        self._subject = oracle.subject
+        self._framework = oracle.subject.framework
+        self._threads = oracle.trials.threads
+        self._is_steady = oracle.evidence.runs == 1  # one pass of a flaky script would prove nothing
+        self._has_own_code = any(map(self._framework.holds_users_code, reduced.calls))
+
+    def explain(self, known_cause: Cause | None) -> Explanation:
+        if known_cause is not None:  # the recording has told all, and no variant of the script would add to it
+            return Explanation(known_cause)
+        symptom = self._oracle.symptom
+        if own := symptom.own_explanation(self._first.program, self._framework, self._run):
+            cause, workarounds = own
+            return Explanation(cause, workarounds=workarounds)
+        if self._reduced.world_size:
+            return Explanation(symptom.cause(Opinions()))
+        return self._by_experiments()
+
+    def _run(self, program: Program) -> Outcome:
+        return self._oracle.trials.recall(self._subject.render(program), self._oracle.evidence.isolation)
+
+    def _needs(self) -> tuple[Note, ...]:
+        if not self._is_steady:
+            return ()
+        return find_needs(self._reduced, self._framework, self._oracle.observation, self._threads)
+
+    def _files(self) -> dict[str, str]:
+        arguments = (self._reduced, self._recording.failure, self._subject, self._oracle.trials)
+        logs = self._threads.start(cudnn_logs, *arguments)
+        return {**printed_files(*arguments), **logs.result()}
+
+    def _twins(self) -> list[Tried]:
+        if not self._is_steady:
+            return []
+        original = self._first.program
+        variants = [each for each in self._subject.variants(self._reduced) if each.applied(original) != original]
+        return self._threads.map(
+            lambda variant: try_twin(variant, self._reduced, original, self._oracle.observation, self._threads),
+            variants,
+        )
+
+    def _cause(self, tried: list[Tried], of_variables: Cause | None) -> Cause:
+        if self._has_own_code:
+            return own_kernel(self._recording.failure)
+        cause = of_variables or cause_of(self._reduced, self._first, tried, self._subject, self._oracle)
+        if cause.kind == "usage" and (change := what_changed(self._recording, self._framework)):
+            return replace(cause, text=f"{cause.text} {change}")
+        return cause
+
+    def _findings(self, tried: list[Tried]) -> tuple[Note, ...]:
+        stages = self._framework.stages(self._reduced) if self._is_steady else []
+        return (
+            *first_stage(stages, self._oracle.observation),
+            *notes.about_own_code(self._has_own_code),
+            *changed_errors(tried, self._recording.mask),
+            *notes.about_libraries(self._framework.libraries(self._reduced)),
+        )
+
+    def _by_experiments(self) -> Explanation:
+        reduced, framework, oracle = self._reduced, self._framework, self._oracle
+        files = self._threads.start(self._files)
+        needs = self._threads.start(self._needs)
+        variables = self._threads.start(variables_at_fault, reduced, self._recording, framework, oracle)
+        tried = self._twins()
+        explanation = Explanation(
+            self._cause(tried, variables.result()),
+            findings=self._findings(tried),
+            needs=needs.result(),
+            files=tuple(files.result().items()),
+            workarounds=avoidances({}, tried),
+            is_about_op=variables.result() is None,
+        )
+        if not explanation.is_about_op or self._has_own_code:
+            return explanation
+        call = own_call(self._first.program, reduced, oracle)
+        if call is None:
+            return explanation
+        # The lines are timed, so all else must have ended. A mistake in the call is to be put right, not avoided.
+        pasted = {} if explanation.cause.is_users else pasted_workarounds(call, framework, oracle)
+        condition, doubts = find_condition(call, reduced, framework, oracle)
+        findings = (*explanation.findings, *doubts)
+        return replace(explanation, workarounds=avoidances(pasted, tried), condition=condition, findings=findings)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.explain import ranks
-from minrepro.explain.earlier import changes
-from minrepro.frameworks.base import Framework, family_of, likeliest_culprit
+from minrepro.frameworks.base import Framework
+from minrepro.frameworks.earlier import changes
+from minrepro.frameworks.families import family_of, likeliest_culprit
 from minrepro.model.coarsening import Coarsening
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Apply, Lambda, Ref, Value

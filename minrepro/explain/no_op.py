@@ -7,13 +7,6 @@ from minrepro.model.report import Cause, Note
 from minrepro.model.wording import Wording, wording_of
 
 
-def has_no_op(recording: Recording) -> bool:
-    """Say whether the error came from the framework's own checks, from batching, or from a call that reads data."""
-    culprit = recording.event(recording.culprit)
-    is_unspellable = culprit is not None and not culprit.replayable and culprit.node < 0 and culprit.graph is None
-    return recording.is_outside_ops or is_unspellable or bool(recording.details.get("is_batching"))
-
-
 def what_happened(recording: Recording) -> Note:
     failure = recording.failure
     where = f" at {failure.location}" if failure.location else ""
@@ -25,7 +18,7 @@ def what_happened(recording: Recording) -> Note:
 def cause_of(recording: Recording) -> Cause | None:
     """Nothing was run to test this, so it rests on who raised the error, and in which words."""
     wording = wording_of(recording.failure.title)
-    if recording.details.get("is_batching"):
+    if recording.error_details.is_batching:
         return Cause("usage", "It came while a DataLoader made one batch of your samples. Do their shapes differ?")
     if wording is Wording.INTERNAL or recording.failure.type == "AssertionError":
         return None

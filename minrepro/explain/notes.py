@@ -15,6 +15,8 @@ from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Verified
 from minrepro.symptoms import symptom_of
+from minrepro.symptoms.base import NextRun
+from minrepro.trials.outcome import Outcome
 
 # Each is free of quotes and of characters that are special in a regular expression.
 _KNOWN_WARNINGS = (
@@ -32,8 +34,6 @@ _KNOWN_WARNINGS = (
     "even kernel lengths and odd dilation",
     "ran out of memory trying to allocate",
 )
-
-ONLY_RANKS_HANG = Note("A script is written only for a hang in which ranks wait for each other.", "no-script")
 
 
 def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
@@ -54,20 +54,20 @@ def survived(error: Failure) -> Note:
 
 
 def about_recording(recording: Recording) -> tuple[Note, ...]:
-    if not recording.details.get("was_caught"):
+    if not recording.error_details.was_caught:
         return ()
     text = "The script caught this error, formatted its traceback and later exited with a failing status."
     return (Note(f"{text} If it had recovered from the error, the run ended for another reason.", "hint"),)
 
 
-def nothing_reproduced(recording: Recording, tried: Mapping[str, str], spared_neighbours: bool) -> tuple[Note, ...]:
+def nothing_reproduced(recording: Recording, tried: Mapping[str, Outcome], spared_neighbours: bool) -> tuple[Note, ...]:
     where = f" at {recording.failure.location}" if recording.failure.location else ""
     notes = [Note(f"The failure{where} was recorded, but no script built from the recording shows it.", "no-script")]
     if recording.has_lost_its_step:
         text = f"The step is longer than the recording, which holds its last {len(recording.events):,} calls"
         notes.append(Note(f"{text} and the first of each distinct one.", "context"))
-    for description, ending in tried.items():
-        notes.append(Note(f"Tried {description}: {recording.mask.title(ending)}", "tried"))
+    for description, outcome in tried.items():
+        notes.append(Note(f"Tried {description}: {recording.mask.title(outcome.summary)}", "tried"))
     culprit = recording.event(recording.culprit)
     if recording.rank is not None:
         notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
@@ -88,31 +88,14 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, str], spared_ne
     return tuple(notes)
 
 
-def next_step(recording: Recording, has_rerun: bool, command_with: Callable[[str], str | None]) -> Note:
-    """`command_with` spells the user's command with more options, if the command is known."""
-    symptom = symptom_of(recording.failure)
-
-    def again(options: str, purpose: str) -> Note:
-        command = command_with(options)
-        how = f"run: {command}" if command else f"run the job again under `minrepro run {options}`."
-        return Note(f"Next, to {purpose}, {how}", "next")
-
-    if symptom.loses_values and not has_rerun:
-        if symptom.is_reported_late or recording.culprit is None:
-            return again("--sync --rerun", "find the op that caused the error and save its inputs")
-        if not recording.values:
-            return again("--rerun", "save the inputs of the op that crashed")
-    if symptom.advice is not None:
-        return Note(symptom.advice, "next")
-    if recording.free_bytes and recording.free_bytes[-1] < 1 << 30:
-        return Note(
-            "Next, halve the batch size. Under 1 GiB was free, so this may be out-of-memory in disguise.", "next"
-        )
-    if symptom.checks_values:
-        return Note(
-            "Next, make the script raise an error where the value goes wrong, and reduce that with --source.", "next"
-        )
-    return again("--source", "reduce the script itself")
+def next_step(step: NextRun | str, command_with: Callable[[str], str | None]) -> Note:
+    """Word what the user can do next. `command_with` spells their command with more options, if it is known."""
+    if isinstance(step, str):
+        return Note(step, "next")
+    command = command_with(step.options)
+    if command is None:
+        return Note(f"Next, to {step.purpose}, run the job again under `minrepro run {step.options}`.", "next")
+    return Note(f"Next, to {step.purpose}, run: {command}", "next")
 
 
 def about_own_code(has_any: bool) -> tuple[Note, ...]:
@@ -135,9 +118,7 @@ def about_runs(verified: Verified, failure: Failure, was_redacted: bool) -> tupl
     notes = []
     if verified.rate < 1:
         notes.append(Note(f"The failure is flaky: it failed {verified.failed} of {verified.runs} runs.", "flaky"))
-    if symptom_of(failure).on_any_heap() is not None and verified.error != failure.title:
-        notes.append(Note(f"The original run ended with {failure.title}, this script with {verified.error}."))
-    return tuple(notes)
+    return (*notes, *symptom_of(failure).about_runs(verified))
 
 
 def _holds_users_values(program: Program, has_guessed_values: bool) -> bool:

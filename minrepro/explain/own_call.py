@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.engine.oracle import Oracle
-from minrepro.frameworks.base import family_of
+from minrepro.frameworks.families import family_of
 from minrepro.model.literals import Symbol
 from minrepro.model.program import Program
 from minrepro.model.tensor import Values
@@ -35,8 +35,7 @@ def own_call(first: Program, reduced: Program, oracle: Oracle[Program]) -> Progr
     """Return None if the failure takes more than one op, or particular values, or if it is not the same every time."""
     ops = [call for call in reduced.calls if not call.sink]
     has_values = any(tensor.values.kind not in ("zeros", "ones") for tensor in reduced.inputs.values())
-    symptom = oracle.symptom
-    is_plain = not (symptom.checks_values or symptom.depends_on_free_memory or symptom.on_any_heap())
+    is_plain = oracle.symptom.has_plain_call
     if len(ops) != 1 or has_values or not is_plain or oracle.evidence.runs > 1 or reduced.free_bytes is not None:
         return None
     same = [index for index, call in enumerate(first.calls) if not call.sink and family_of(call) == family_of(ops[0])]

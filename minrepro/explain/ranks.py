@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minrepro.model.ranks import Collective, Rank, first_disagreement, grouped, standoff
 from minrepro.model.recording import Recording
-from minrepro.model.report import Cause, Note, RankIncident
+from minrepro.model.report import Cause, Note, RankIncident, Report
 from minrepro.probe.layout import DDP_BACKWARD
 
 _MOST_STACKS = 4
@@ -66,3 +66,13 @@ def findings(recording: Recording) -> tuple[Note, ...]:
         text = f"Only {len(ranks)} of {ranks[0].world_size} ranks were seen."
         notes.append(Note(f"{text} Trace each node, and give all the recordings to `minrepro reduce`.", "hint"))
     return tuple(notes)
+
+
+def with_account(report: Report, recording: Recording) -> Report:
+    """Add what the ranks were doing. Their disagreement is the cause, unless it is only the echo of an op's error."""
+    if report.cause is not None:
+        return report
+    report = report.with_findings(*findings(recording))
+    failed_while_waiting = any(rank.rank == recording.rank and rank.waits_in for rank in recording.ranks)
+    cause = cause_of(recording) if recording.culprit is None or failed_while_waiting else None
+    return report.with_cause(cause) if cause else report

@@ -1,28 +1,31 @@
-"""Tries twins and workarounds. One counts only if it helps the reproducer and the op at its original size."""
+"""Tries variants as twins, and lists those that avoid the failure, each once.
+
+A twin counts only if it helps both the reproducer and the op at its original size.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minrepro.engine.oracle import Observation
 from minrepro.explain.needs import Trial
-from minrepro.frameworks.workarounds import Workaround
 from minrepro.model.masking import Mask
 from minrepro.model.program import Program
-from minrepro.model.report import Note
+from minrepro.model.report import Avoidance, Note
 from minrepro.model.threads import Threads
-from minrepro.model.twin import Twin
+from minrepro.model.variant import Variant
 
 _SLOW_TRIAL_S = 1.0
+_MAX_QUOTED = 160
 
 
 @dataclass(frozen=True)
 class Tried:
-    """How a twin fared on the reproducer, and at the original size unless that was needless."""
+    """How a variant fared on the reproducer, and at the original size unless that was needless."""
 
-    twin: Twin[Program]
+    variant: Variant
     small: Observation
     large: Observation | None
 
@@ -32,30 +35,38 @@ class Tried:
 
 
 def try_twin(
-    twin: Twin[Program], reduced: Program, original: Program, trial: Trial, threads: Threads, always_both: bool = False
+    variant: Variant, reduced: Program, original: Program, trial: Trial, threads: Threads, always_both: bool = False
 ) -> Tried:
-    """The original is seldom needed, so it starts early only if the reproducer is slow."""
-    first = threads.start(trial, twin.apply(reduced))
-    second = None if wait([first], _SLOW_TRIAL_S).done else threads.start(trial, twin.apply(original))
-    if not always_both and (first.result().same or not first.result().is_known):
-        return Tried(twin, first.result(), None)
-    return Tried(twin, first.result(), second.result() if second else trial(twin.apply(original)))
+    """Run both programs under a variant. The original is seldom needed, and starts early only if the other is slow."""
+    running = threads.start(trial, variant.applied(reduced))
+    is_slow = not wait([running], _SLOW_TRIAL_S).done
+    early = threads.start(trial, variant.applied(original)) if is_slow else None
+    small = running.result()
+    if not always_both and (small.same or not small.is_known):
+        return Tried(variant, small, None)
+    large = early.result() if early else trial(variant.applied(original))
+    return Tried(variant, small, large)
 
 
-def as_notes(
-    workarounds: Iterable[Workaround], tried: Iterable[Tried], mask: Mask
-) -> tuple[tuple[Note, ...], tuple[Note, ...]]:
-    """Return the workarounds that work, and the other back ends that only change the error."""
-    working, changing = [], []
-    for workaround, each in zip(workarounds, tried):
-        if each.works:
-            working.append(Note(workaround.text, "workaround"))
-        elif (
-            workaround.is_same_call
-            and each.large
-            and each.large.is_known
-            and not (each.large.same or each.large.passed)
-        ):
-            text = f"{workaround.text} only changes the error, to: {mask.title(each.large.summary)[:160]}"
-            changing.append(Note(text, "changes-error"))
-    return tuple(working), tuple(changing)
+def avoidances(pasted: Mapping[str, Avoidance], tried: Iterable[Tried]) -> tuple[Avoidance, ...]:
+    """Return the changes with lines to paste, and then the other twins that work. `pasted` is by `Variant.key`."""
+    found = dict(pasted)
+    for variant in (each.variant for each in tried if each.works):
+        if variant.key not in found:
+            found[variant.key] = Avoidance(variant.switch or variant.context or variant.advice, "workaround")
+        elif variant.key in pasted and variant.switch is not None:
+            way = found[variant.key]
+            found[variant.key] = replace(way, code=f"{way.code}\n# or, for the whole run: {variant.switch}")
+    return tuple(found.values())
+
+
+def changed_errors(tried: Iterable[Tried], mask: Mask) -> tuple[Note, ...]:
+    """Return a sentence on each other back end that only changes the error."""
+    notes = []
+    for each in tried:
+        variant, large = each.variant, each.large
+        if variant.is_same_call and large is not None and large.fails_differently:
+            error = mask.title(large.summary)[:_MAX_QUOTED]
+            change = variant.switch or variant.context or variant.advice
+            notes.append(Note(f"{change} only changes the error, to: {error}", "changes-error"))
+    return tuple(notes)

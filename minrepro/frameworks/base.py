@@ -5,96 +5,41 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
 from minrepro.frameworks.call_view import CallView, NoRule
+from minrepro.frameworks.checks import Checks
 from minrepro.frameworks.domains import Departure
-from minrepro.frameworks.remedies import Remedy
+from minrepro.frameworks.families import binding_of
+from minrepro.frameworks.pasting import Paste
+from minrepro.frameworks.variants import batched_inputs
 from minrepro.frameworks.writer import Writer
 from minrepro.model.coarsening import Coarsening
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
 from minrepro.model.program import Call, Program
 from minrepro.model.recording import Event, Recording
 from minrepro.model.script import Script
 from minrepro.model.size_parameters import SizeParameters
 from minrepro.model.tensor import Tensor
+from minrepro.model.variant import Variant
 from minrepro.reduce.program.rules import Rules
 from minrepro.reduce.program.tensors import on_cpu
-
-if TYPE_CHECKING:
-    from minrepro.frameworks.checks import Checks
-    from minrepro.frameworks.workarounds import Workaround
+from minrepro.trials.environment import memory_limits
 
 ProgramGuess = Guess[Program]
 CheckLines = Callable[[Writer], list[str]]  # writes all of a script that follows its imports
 
 # More different numbers than this, at one place of equal calls from one line, are taken for the user's data.
 MOST_CONSTANTS_OF_A_LINE = 3
-# Families in the order in which they are likely to be a culprit, each with the words that name its members.
-_FAMILIES = {
-    "attention": ("attention",),
-    "conv": ("conv_", "conv1", "conv2", "conv3", "convolution", "depthwise"),
-    "rnn": ("lstm", "gru", "rnn"),
-    "batch_norm": ("batch_norm", "batchnorm"),
-    "group_norm": ("group_norm",),
-    "layer_norm": ("layer_norm",),
-    "grid_sample": ("grid_sampl",),
-    "ctc": ("ctc",),
-    "pool": ("pool", "reduce_window", "select_and_scatter"),
-    "matmul": ("matmul", "dot_general", "addmm", "bmm", "linear_"),
-}
-
-
-def family_of(call: Call) -> str:
-    """Return the kernel family: equal across ranks, spellings, and a forward op and its gradient."""
-    name = call.name.lower().strip("_")
-    return next((family for family, words in _FAMILIES.items() if any(w in name + "_" for w in words)), name)
-
-
-def is_heavy(call: Call) -> bool:
-    return family_of(call) in _FAMILIES
-
-
-def by_suspicion(calls: Iterable[Call], message: str = "") -> list[Call]:
-    """Sort calls: those that the error names, then the heavy ones by family, and later ones before earlier."""
-    order, text = list(_FAMILIES), message.lower()
-
-    def suspicion(call: Call) -> tuple[bool, int]:
-        family = family_of(call)
-        is_named = any(len(word) > 2 and word in text for word in _FAMILIES.get(family, (family,)))
-        return not is_named, order.index(family) if family in order else len(order)
-
-    return sorted(calls, key=suspicion, reverse=True)[::-1]  # reversing twice puts the later of equals first
-
-
-def likeliest_culprit(program: Program, message: str = "") -> Call:
-    return by_suspicion([call for call in program.calls if not call.sink] or program.calls, message)[0]
-
-
-class OpRules(Protocol):
-    """A framework's `rules` module. Either function may raise NoRule."""
-
-    def size_parameters(self, view: CallView) -> Iterator[SizeParameters]: ...
-
-    def rewrites(self, view: CallView) -> Iterator[Program | None]: ...
-
-
-class Domains(Protocol):
-    """A framework's `domains` module. Either function may raise NoRule."""
-
-    def departures(self, view: CallView) -> Iterator[Departure]: ...
-
-    def with_plain_values(self, view: CallView) -> Program: ...
 
 
 class Framework(Rules, abc.ABC):
-    """All that the rest of minrepro knows about one framework."""
+    """All that the rest of minrepro knows about one framework. What it knows of a family of ops is in a binding."""
 
     name: str
-    op_rules: OpRules
-    op_domains: Domains
     writer: type[Writer]
     checks: Checks
     distributions: str  # a pattern for the names under which it is installed
@@ -105,35 +50,70 @@ class Framework(Rules, abc.ABC):
     has_strides = False
     float_dtypes: tuple[str, ...] = ("float32", "bfloat16", "float16", "float64")
 
+    def other_size_parameters(self, view: CallView) -> Iterator[SizeParameters]:
+        """Yield the sizes of an op that has no family. This and the next two may raise NoRule."""
+        yield from ()
+
+    def other_rewrites(self, view: CallView) -> Iterator[Program | None]:
+        """Yield the simpler forms of a call that need no family."""
+        yield from ()
+
+    def other_departures(self, view: CallView) -> Iterator[Departure]:
+        """Yield the ways in which an op that has no family leaves what its documentation allows."""
+        yield from ()
+
     def size_parameters(self, program: Program, index: int) -> Iterator[SizeParameters]:
+        view, binding = CallView(program, index), binding_of(program.calls[index])
         with contextlib.suppress(NoRule):
-            yield from self.op_rules.size_parameters(CallView(program, index))
+            yield from binding.size_parameters(view) if binding else self.other_size_parameters(view)
 
     def rewrites(self, program: Program, index: int) -> Iterator[Program | None]:
+        view, binding = CallView(program, index), binding_of(program.calls[index])
         with contextlib.suppress(NoRule):
-            yield from self.op_rules.rewrites(CallView(program, index))
+            yield from self.other_rewrites(view)
+        with contextlib.suppress(NoRule):
+            yield from binding.rewrites(view) if binding else ()
+
+    def hidden_elements(self, call: Call) -> int:
+        with contextlib.suppress(NoRule):
+            if binding := binding_of(call):
+                return binding.hidden_elements(call)
+        return 0
 
     def departures(self, program: Program) -> list[Departure]:
         """Return the ways in which the calls leave what their documentation allows."""
         found = []
         if any(tensor.elements == 0 for tensor in program.inputs.values()):
             found.append(Departure("a tensor is empty", is_misuse=False))
-        for index in range(len(program.calls)):
+        for index, call in enumerate(program.calls):
+            view, binding = CallView(program, index), binding_of(call)
             with contextlib.suppress(NoRule):
-                for departure in self.op_domains.departures(CallView(program, index)):
+                for departure in binding.departures(view) if binding else self.other_departures(view):
                     found.append(departure)
         return list(dict.fromkeys(found))
 
     def with_plain_values(self, program: Program) -> Program:
         """Return a guess with valid values in place of the zeros that an op's domain forbids."""
-        for index in range(len(program.calls)):
-            with contextlib.suppress(NoRule):
-                program = self.op_domains.with_plain_values(CallView(program, index))
+        for index, call in enumerate(program.calls):
+            if binding := binding_of(call):
+                program = binding.with_plain_values(CallView(program, index))
         return program
 
     @abc.abstractmethod
-    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
-        """Yield Programs that may show the failure, the smallest first. `was_raised` says that it was an exception."""
+    def error_guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        """Yield Programs that may end as the run did, the smallest first. `was_raised` is True for an exception."""
+
+    @abc.abstractmethod
+    def wrong_value_guesses(self, recording: Recording, details: WrongValue) -> Iterator[ProgramGuess]:
+        """Yield the call that gave a wrong value, with the check that it fails."""
+
+    @abc.abstractmethod
+    def wrong_graph_guesses(self, recording: Recording, details: WrongGraph) -> Iterator[ProgramGuess]:
+        """Yield the compiled graph that gave a wrong value, with the check that it fails."""
+
+    @abc.abstractmethod
+    def timed_guesses(self, recording: Recording, details: Timings) -> Iterator[ProgramGuess]:
+        """Yield each of the costliest calls alone."""
 
     @abc.abstractmethod
     def whole_step(self, recording: Recording) -> Program:
@@ -156,8 +136,20 @@ class Framework(Rules, abc.ABC):
         """Say whether a call from a stranger's recording is a plain tensor operation, and so may be run."""
 
     @abc.abstractmethod
-    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
-        """Yield the changes that may steer this program away from a faulty kernel."""
+    def all_variants(self, program: Program, phase: str | None) -> Sequence[Variant]:
+        """Return the variants that may matter to a failure in this phase, the most telling first."""
+
+    @abc.abstractmethod
+    def paste(self, program: Program) -> Paste:
+        """Return the writer of lines that stand in the place of the program's first call."""
+
+    def variants(self, program: Program, phase: str | None = None) -> list[Variant]:
+        """Return the variants that apply to this program, and that change it."""
+        applying = (variant for variant in self.all_variants(program, phase) if variant.applies(program))
+        return [variant for variant in applying if variant.rewrite is None or variant.rewrite(program) != program]
+
+    def batched_inputs(self, program: Program) -> list[str]:
+        return batched_inputs(program, next(self.size_parameters(program, 0), None))
 
     def render(self, program: Program, check_lines: CheckLines | None = None, observe: bool = False) -> Script:
         """Write the script. With `observe`, it reports the results of each call to the worker."""
@@ -181,6 +173,12 @@ class Framework(Rules, abc.ABC):
         """Say whether a process with these variables takes most of the GPU's memory at its first op."""
         return False
 
+    def with_memory_limits(self, program: Program) -> Program:
+        """Return the program with the user's own limits on device memory. Trials keep to them, so a script must."""
+        if not program.on_gpu or not self.preallocates({}):
+            return program
+        return replace(program, env={**memory_limits(), **program.env})
+
     def shape_only(self, program: Program) -> Script | None:
         """Return a script that checks the forward calls without running a kernel."""
         return None
@@ -188,23 +186,11 @@ class Framework(Rules, abc.ABC):
     def on_cpu(self, program: Program) -> Program:
         return on_cpu(program)
 
-    def with_defaults(self, program: Program) -> Program:
-        """Spell out the sizes that the first call leaves at their defaults, so that they can be changed."""
-        return program
-
     def writes_in_place(self, call: Call) -> bool:
         return False
 
     def offending_index(self, event: Event, recording: Recording) -> tuple[int, int] | None:
         """Return a recorded index that is out of range, and the number of items that it chooses among."""
-        return None
-
-    def remedies(self, program: Program) -> Iterator[list[Remedy]]:
-        """Yield changes to the first call, each with its variants in the order in which to try them."""
-        return iter(())
-
-    def reference_for_remedies(self, program: Program) -> Script | None:
-        """Return a script that prints the sample which a remedy's must agree with."""
         return None
 
     def holds_users_code(self, call: Call) -> bool:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
+from minrepro.frameworks.building import options
 from minrepro.model.literals import Ref, Value
-from minrepro.model.program import Program
+from minrepro.model.program import Call, Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.model.strides import Shape
 from minrepro.model.tensor import Tensor
@@ -36,6 +38,46 @@ class CallView:
         if (tensor := self.tensor(name)) is None:
             raise NoRule
         return tensor.shape
+
+    def sizes(self, name: str) -> Shape | None:
+        """Return the shape of an argument that is an input, or the sizes that it lists in place of a tensor."""
+        value = self.call.get(name)
+        if isinstance(value, tuple):
+            return self.integers(name, len(value))
+        tensor = self.tensor(name)
+        return None if tensor is None else tensor.shape
+
+    def dtype(self, name: str) -> str:
+        value = self.call.get(name)
+        if not isinstance(value, Ref):
+            raise NoRule
+        return self.program.tensors[value.name].dtype
+
+    def named(self, *names: str) -> str:
+        """Return the first of these names under which the call has an argument."""
+        found = next((name for name in names if self.call.get(name) is not None), None)
+        if found is None:
+            raise NoRule
+        return found
+
+    def with_call(self, call: Call) -> CallView:
+        return CallView(self.program.with_call(self.index, call), self.index)
+
+    def with_options(self, /, **given: tuple[Value, Value]) -> CallView:
+        """Set arguments, each given as (value, default). One that the call lacks is added unless it has its default."""
+        present = {name: value for name, (value, _) in given.items() if self.call.get(name) is not None}
+        added = options(**{name: pair for name, pair in given.items() if name not in present})
+        call = self.call.with_values(**present).without(*(arg.name or "" for arg in added))
+        return self.with_call(replace(call, args=(*call.args, *added)))
+
+    def added_input(self, adders: Collection[str]) -> str | None:
+        """Return the input that the next call adds to this one's result, as a bias is. `adders` name such calls."""
+        following = self.program.calls[self.index + 1 : self.index + 2]
+        if not following or following[0].name not in adders or not self.call.results:
+            return None
+        operands = following[0].operands
+        is_of_result = len(operands) == 2 and operands[0] == self.call.results[0].name
+        return operands[1] if is_of_result and operands[1] in self.program.inputs else None
 
     def with_tensors(self, /, **tensors: Tensor) -> Program:
         """Give the named arguments these inputs. One that served as several arguments is parted."""
@@ -97,12 +139,3 @@ class CallView:
             return self.changed(**shapes)
 
         return SizeParameters(sizes, build)
-
-
-def spatial_names(count: int) -> tuple[str, ...]:
-    known = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
-    return known.get(count) or tuple(f"axis {index}" for index in range(count))
-
-
-def batch_names(count: int) -> tuple[str, ...]:
-    return ("batch", *(f"batch axis {index}" for index in range(1, count)))[:count]

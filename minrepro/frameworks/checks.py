@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from minrepro.frameworks.spellings import Spelling
 from minrepro.frameworks.writer import Body, Writer, indented
-from minrepro.model.program import Program, Region
+from minrepro.model.program import Region
 from minrepro.model.tensor import Tensor
+from minrepro.model.variant import Variant
 
 
 class Checks(abc.ABC):
-    """Writes scripts that time two spellings, or that compare compiled calls with uncompiled ones."""
+    """Writes scripts that time calls against a variant, or that compare compiled calls with uncompiled ones."""
 
     as_float64: str  # an expression about the tensor in the braces, on which `abs` and `.max()` work
     widened: str  # the same tensor in a dtype that rounds far less
@@ -21,16 +21,8 @@ class Checks(abc.ABC):
     least_seconds = 0.002  # of a timed call: well above the cost of a launch, and of waking a pool of threads
 
     @abc.abstractmethod
-    def spellings(self, program: Program) -> Iterator[Spelling]:
-        """Yield the spellings that apply to the program's first call, the likeliest to be faster first."""
-
-    @abc.abstractmethod
-    def timed_lines(self, writer: Writer, spelling: Spelling) -> list[str]:
+    def timed_lines(self, writer: Writer, variant: Variant) -> list[str]:
         """Return all that follows the imports, up to lines that set `slow_s` and `fast_s` to the two times."""
-
-    @abc.abstractmethod
-    def pasted_lines(self, writer: Writer, spelling: Spelling) -> list[str]:
-        """Return the spelling as lines that assign its result to `out`."""
 
     @abc.abstractmethod
     def compiler(self, writer: Writer, region: Region) -> str | None:

@@ -55,13 +55,11 @@ def positive(view: CallView, *names: str) -> Iterator[Departure]:
             yield Departure(f"its {name} is below 1")
 
 
-def attention_mask(view: CallView, name: str, scores: tuple[int, ...]) -> Iterator[Departure]:
-    """Check a mask or a bias, given the shape of the scores that it applies to."""
-    if (mask := view.tensor(name)) is None:
-        return
-    if mask.rank > len(scores) or any(size not in (1, full) for size, full in zip(mask.shape[::-1], scores[::-1])):
-        yield Departure(f"its {name} does not broadcast to the scores")
-    if (values := values_of(mask)) is not None and values.size:
+def fully_masked_rows(view: CallView, name: str) -> Iterator[Departure]:
+    """Check the values of a mask or a bias of attention."""
+    mask = view.tensor(name)
+    values = None if mask is None else values_of(mask)
+    if mask is not None and values is not None and values.size:
         is_open = np.atleast_1d(values > MASKED if mask.is_float else values != 0)
         if not is_open.any(-1).all():
             yield FULLY_MASKED

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from minrepro.frameworks.base import ProgramGuess
-from minrepro.model import codec
+from minrepro.model.details import Timings, WrongGraph
 from minrepro.model.guess import Guess
 from minrepro.model.literals import Ref
 from minrepro.model.messages import is_out_of_memory
-from minrepro.model.program import Call, Check, Program
+from minrepro.model.program import Call, Program
 from minrepro.model.recording import Event, Recording
 from minrepro.model.tensor import Data, Tensor, Values
+from minrepro.probe.protocol import TimedCall
 
 _FAR_INDEX = 1_000_000
 
@@ -69,8 +70,9 @@ def renamed(program: Program, prefix: str) -> Program:
     return replace(program, inputs=inputs, calls=tuple(calls))
 
 
-def recorded_check(recording: Recording) -> Check:
-    return codec.decode(Check, recording.details["check"])
+def timed_events(recording: Recording, timings: Timings) -> Iterator[tuple[Event, TimedCall]]:
+    events = {event.serial: event for event in (*recording.earlier, *recording.events)}
+    return ((events[each["serial"]], each) for each in timings.timed if each["serial"] in events)
 
 
 def filled(program: Program, floats: Values, others: Values | None = None) -> Program:
@@ -95,13 +97,15 @@ def _random(tensor: Tensor, scale: object = 1) -> Tensor:
     return replace(tensor, values=Values("ones") if tensor.dtype == "bool" else values)
 
 
-def miscompiled(program: Program, positions: Mapping[str, int], recording: Recording) -> Iterator[ProgramGuess]:
+def miscompiled(
+    program: Program, positions: Mapping[str, int], recording: Recording, details: WrongGraph
+) -> Iterator[ProgramGuess]:
     """Yield a compiled graph on random values, and then on the recorded ones.
 
     `positions` says which argument of the graph each input is. The results get a recipe too, since one becomes an
     input when the call that made it is dropped.
     """
-    check, scales = recorded_check(recording), dict(recording.details.get("scales", {}))
+    check, scales = details.check, details.scales
     calls = (replace(c, results=tuple(replace(r, tensor=_random(r.tensor)) for r in c.results)) for c in program.calls)
     inputs = {name: _random(tensor, scales.get(str(positions.get(name)))) for name, tensor in program.inputs.items()}
     random = replace(program, inputs=inputs, calls=tuple(calls))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from minrepro.logs.operations.convolution import LoggedConvolution
+from minrepro.logs.convolution import ConvolutionFacts
 from minrepro.model.strides import Shape, channels_last_order, dense_strides
 
 _DTYPES = {
@@ -43,7 +43,7 @@ class Descriptor:
         return self.strides if fits else None
 
 
-def with_descriptors(operation: LoggedConvolution, x: Descriptor, w: Descriptor, y: Descriptor) -> LoggedConvolution:
+def with_descriptors(operation: ConvolutionFacts, x: Descriptor, w: Descriptor, y: Descriptor) -> ConvolutionFacts:
     dtype = x.dtype or w.dtype or operation.dtype
     return replace(
         operation.with_shapes(x.shape, w.shape, y.shape),

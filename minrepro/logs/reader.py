@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from minrepro.logs import reporter
 from minrepro.logs.diagnosis import diagnose
@@ -10,8 +10,7 @@ from minrepro.logs.diagnosis.base import Certainty, Diagnosis, Evidence
 from minrepro.logs.failures import failing_call, find_failure, is_about_the_gpu
 from minrepro.logs.formats import read_all
 from minrepro.logs.limits import MAX_OPERATIONS
-from minrepro.logs.operations.base import Operation
-from minrepro.logs.operations.convolution import LoggedConvolution
+from minrepro.logs.operation import Operation, with_settings
 from minrepro.logs.paste import Paste, tidied
 from minrepro.logs.regression import Regression, find_regression
 from minrepro.logs.versions import versions
@@ -56,7 +55,7 @@ class Log:
         """Return the one that is wanted, or the reporter's if it can spell the first operation."""
         first = self.operations[0]
         if wanted is not None and wanted not in first.frameworks:
-            raise UsageError(f"This {first.noun} can be rebuilt only in {' or '.join(first.frameworks)}.")
+            raise UsageError(f"This {first.op.noun} can be rebuilt only in {' or '.join(first.frameworks)}.")
         # Only XLA's and the libraries' texts are the same whoever called them.
         is_shared = first.framework is None or (first.framework, self.framework) == ("jax", "tensorflow")
         choices = (wanted, self.framework if is_shared else None, first.framework, *first.frameworks)
@@ -66,11 +65,9 @@ class Log:
 def _distinct(found: list[Operation]) -> tuple[Operation, ...]:
     """Return each operation once. One that only repeats a part of another is a copy that was cut off."""
     by_facts: dict[frozenset[tuple[str, object]], Operation] = {}
-    for operation in (each.sound() for each in found):
+    for operation in found:
         if operation.frameworks:
-            by_facts.setdefault(
-                frozenset(item for item in operation.described().items() if item[1] is not None), operation
-            )
+            by_facts.setdefault(frozenset(item for item in operation.facts.items() if item[1] is not None), operation)
         if len(by_facts) > MAX_OPERATIONS:
             raise UsageError(
                 f"The log has more than the limit of {MAX_OPERATIONS:,} distinct operations. "
@@ -82,14 +79,11 @@ def _distinct(found: list[Operation]) -> tuple[Operation, ...]:
 def _operations(paste: Paste, failure: Failure | None) -> tuple[Operation, ...]:
     found = sorted(dict.fromkeys(read_all(paste.packed)), key=lambda each: _PRECEDENCE.index(each.framework))
     # A dump of a module holds all its products, which are of interest only if the error may be theirs.
-    others = [each for each in found if (each.op, each.framework) != ("matmul", "jax")]
+    others = [each for each in found if (each.op.family, each.framework) != ("matmul", "jax")]
     is_about_products = failure is not None and any(word in failure.title.lower() for word in ("blas", "gemm", "dot"))
     found = found if is_about_products or not others else others
     if "FINDwasunabletofindanengine" in paste.packed:  # PyTorch says GET without the benchmark
-        found = [
-            replace(op, settings={**op.settings, "cudnn.benchmark": True}) if isinstance(op, LoggedConvolution) else op
-            for op in found
-        ]
+        found = [with_settings(each, {"cudnn.benchmark": True}) if each.op.family == "conv" else each for each in found]
     return _distinct(found)
 
 

@@ -59,7 +59,7 @@ class Rebuilt:
 
 
 def _nouns(log: Log) -> str:
-    counts = Counter(operation.noun for operation in log.operations)
+    counts = Counter(operation.op.noun for operation in log.operations)
     return " and ".join(f"the {noun}" if count == 1 else f"the {count} {noun}s" for noun, count in counts.items())
 
 
@@ -111,6 +111,13 @@ def _about_current_release(log: Log, has_script: bool) -> str:
     return f"{request}. The script above is written for that release, and is a quick test" if has_script else request
 
 
+def _lacks_a_script(log: Log) -> bool:
+    """Return whether a failing script is what is missing: there is none, and an op is suspected."""
+    guesses = [each for each in log.diagnoses if each.certainty is not Certainty.HARMLESS]
+    has_subject = bool(log.failure or log.operations)
+    return has_subject and not log.holds_a_script and all(each.is_about_the_op for each in guesses)
+
+
 def _requests(log: Log, rebuilt: Rebuilt | None, install: str | None) -> Iterator[str]:
     guesses = [each for each in log.diagnoses if each.certainty is not Certainty.HARMLESS]
     if log.failure is None and not log.operations and not guesses:
@@ -127,7 +134,7 @@ def _requests(log: Log, rebuilt: Rebuilt | None, install: str | None) -> Iterato
     if has_script:
         if not needs_upgrade:
             yield "whether the script above fails on your machine too"
-    elif log.holds_a_script or any(not each.is_about_the_op for each in guesses) or not (log.failure or log.operations):
+    elif not _lacks_a_script(log):
         return
     elif log.can_record and install is not None:
         yield _RECORDING.format(install)
@@ -141,6 +148,11 @@ def _is_settled(log: Log, rebuilt: Rebuilt | None) -> bool:
     is_harmless = bool(log.diagnoses) and log.diagnoses[0].certainty is Certainty.HARMLESS
     has_no_error = log.failure is None or log.failure.kind == "match"
     return log.has_cause or (is_harmless and has_no_error) or (rebuilt is not None and rebuilt.verdict == "reproduced")
+
+
+def would_ask_for_a_recording(log: Log) -> bool:
+    """Return whether the reply to a log without operations would ask for one, if it could say how to get minrepro."""
+    return not log.operations and not _is_settled(log, None) and _lacks_a_script(log) and log.can_record
 
 
 def reply_text(log: Log, rebuilt: Rebuilt | None, install: str | None) -> str:

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from minrepro.frameworks.base import Framework
-from minrepro.logs.operations.base import Operation
+from minrepro.logs.operation import Operation
 from minrepro.model.program import Program
 from minrepro.model.script import Script
 

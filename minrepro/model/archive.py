@@ -22,6 +22,7 @@ import numpy as np
 
 from minrepro.model import codec
 from minrepro.model.errors import UsageError
+from minrepro.model.migration import migrated
 from minrepro.model.tensor import Data
 
 T = TypeVar("T")
@@ -116,7 +117,7 @@ def _read(file: zipfile.ZipFile, kind: type[T], path: Path) -> T:
             loaded[number] = Data(np.frombuffer(raw, form["dtype"]).reshape(form["shape"]))
         return loaded[number]
 
-    return codec.decode(kind, document["content"], load)
+    return codec.decode(kind, migrated(kind, document["content"]), load)
 
 
 def read(path: Path, kind: type[T]) -> T:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from dataclasses import dataclass
 
-from minrepro.model.messages import fatal_line, headline
+from minrepro.model.messages import fatal_line, headline, is_sticky
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,16 @@ class Failure:
     @property
     def title(self) -> str:
         return ": ".join(part for part in (self.type, headline(self.message)) if part)
+
+    @property
+    def at_location(self) -> str:
+        """Its line as a part of a sentence, with a space before it, or nothing."""
+        return f" at {self.location}" if self.location else ""
+
+    @property
+    def is_reported_late(self) -> bool:
+        """Whether it is the device's word on an earlier call, reported by whichever call came to notice it."""
+        return is_sticky(self.message)
 
 
 HANG = Failure("hang", "Hang", "the ranks wait for each other, and the script never ends")

@@ -87,13 +87,6 @@ class Call:
         args = (replace(arg, value=values[arg.name]) if arg.name in values else arg for arg in self.args)
         return replace(self, args=tuple(args))
 
-    def with_defaults(self, defaults: Mapping[str, Value]) -> Call:
-        """Spell out those of these arguments that the call has left out."""
-        missing = (
-            Arg(name, value, keyword=True, optional=True) for name, value in defaults.items() if self.get(name) is None
-        )
-        return replace(self, args=(*self.args, *missing))
-
     def without(self, *names: str) -> Call:
         return replace(self, args=tuple(arg for arg in self.args if arg.name not in names))
 

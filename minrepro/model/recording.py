@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from minrepro.model.details import Details, ErrorDetails
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Value
 from minrepro.model.masking import Mask
@@ -93,7 +94,7 @@ class Recording:
     free_bytes: tuple[int, ...] = ()  # free device memory over the run, the last at the failure
     peak_bytes: int = 0  # the most device memory that the framework had held, or 0 if that is not known
     gpu_uuid: str | None = None  # of the failing operand's device; never in a file that is sent
-    details: dict[str, Any] = field(default_factory=dict)  # what the hook that saw the failure added
+    details: Details = field(default_factory=ErrorDetails)
     imported: tuple[str, ...] = ()  # the frameworks of the process, in the order of their import
     libraries: tuple[str, ...] = ()  # the CUDA files that it had loaded; never in a file that is sent
     rank: int | None = None
@@ -115,6 +116,22 @@ class Recording:
         """Say whether the ring has overflowed within the step that failed."""
         ends = [event for event in self.events if event.phase == "backward" and event.node < 0 and event.finished]
         return len(self.events) > _LONG_STEP and self.events[0].serial > 1 and not ends
+
+    @property
+    def error_details(self) -> ErrorDetails:
+        """The details of an error. They are empty for a failure of another kind."""
+        return self.details if isinstance(self.details, ErrorDetails) else ErrorDetails()
+
+    @property
+    def has_no_op(self) -> bool:
+        """Whether the error came from the framework's own checks, from batching, or from a call that reads data."""
+        culprit = self.event(self.culprit)
+        is_unspellable = culprit is not None and not culprit.replayable and culprit.node < 0 and culprit.graph is None
+        return self.is_outside_ops or is_unspellable or self.error_details.is_batching
+
+    @property
+    def has_waiting_ranks(self) -> bool:
+        return any(rank.waits_in for rank in self.ranks)
 
     @cached_property
     def mask(self) -> Mask:

@@ -152,6 +152,7 @@ class Report:
     cause: Cause | None = None
     incident: Incident | None = None
     condition: Condition | None = None
+    is_compiled: bool = False  # the script fails only with a compiler, such as torch.compile, in it
     format_version: int = FORMAT_VERSION
 
     def with_findings(self, *findings: Note) -> Report:

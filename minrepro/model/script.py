@@ -26,7 +26,7 @@ class Script:
     env: dict[str, str] = field(default_factory=dict)  # what `source` sets before its imports
     files: dict[str, Data] = field(default_factory=dict)  # .npy files that it reads
     exclusive: bool = False  # no other trial may hold device memory while it runs
-    is_timed: bool = False  # no other trial may run at all
+    runs_alone: bool = False  # no other trial may run at all
     fills_gpu: bool = False  # it may take all the memory that is free, so no one else may be using the card
     device_bytes: int = 0  # about what its tensors take
     on_gpu: bool = False

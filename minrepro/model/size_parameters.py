@@ -8,10 +8,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from minrepro.model.program import Program
 
 Sizes = Mapping[str, int]
+
+
+class Cost(NamedTuple):
+    """About what a call takes."""
+
+    elements: int
+    operations: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,8 @@ class SizeParameters:
     floors: Sizes = field(default_factory=dict)  # 1 unless given
     # What a condition may speak of, where that is more than the sizes. None for a call that is not valid.
     quantities: Callable[[Sizes], dict[str, int] | None] | None = None
+    cost: Callable[[Sizes], Cost] | None = None
+    is_complete: bool = True  # every axis of the call's operands can be changed through them
 
     def floor(self, name: str) -> int:
         return min(self.floors.get(name, 1), self.sizes[name])

@@ -13,7 +13,7 @@ from minrepro.model.errors import ProtocolError
 from minrepro.model.literals import Value
 from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor
-from minrepro.probe.protocol import CallDescription, TensorDescription, TimedCall
+from minrepro.probe.protocol import CallDescription, TensorDescription
 
 T = TypeVar("T")
 
@@ -42,10 +42,6 @@ def received(kind: type[T], text: str | bytes) -> T:
     if unknown := next(_lost_keys(sent, read), None):
         raise bad_message(text, f"unknown key {unknown!r}")
     return read
-
-
-def timed_calls(details: dict[str, Any]) -> list[TimedCall]:
-    return msgspec.convert(details.get("timed", []), list[TimedCall])
 
 
 def read_tensor(data: TensorDescription) -> Tensor:

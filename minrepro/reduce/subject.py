@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from minrepro.model.failure import Failure
 from minrepro.model.guess import Guess
 from minrepro.model.report import Size
 from minrepro.model.script import Script
-from minrepro.model.twin import Twin
 from minrepro.trials.outcome import Isolation, Outcome
 
 T = TypeVar("T")
@@ -47,9 +46,9 @@ class Subject(abc.ABC, Generic[T]):
         """Return a key that is equal for cases which are the same trial."""
         return self.render(case).digest
 
-    def start_from(self, guess: Guess[T]) -> None:
-        """Learn from the first failing case what all later ones must keep."""
-        return
+    def starting_from(self, guess: Guess[T], isolation: Isolation) -> Subject[T]:
+        """Return the subject whose cases keep what matters of the first failing one. Its trials run in `isolation`."""
+        return self
 
     def admits(self, case: T) -> bool:
         """Say, without a trial, whether the case could be the same bug."""
@@ -59,9 +58,9 @@ class Subject(abc.ABC, Generic[T]):
         """Say whether a failing case is fit to be accepted. This may run a cheap trial of its own."""
         return True
 
-    def twins(self, case: T) -> Sequence[Twin[T]]:
-        """Return the changes that may make the case pass, the most telling first."""
-        return ()
+    def twins(self, case: T) -> Mapping[str, Callable[[T], T]]:
+        """Return the changes that may make the case pass, by their names, the most telling first."""
+        return {}
 
     def isolation(self, case: T, least: Isolation) -> Isolation:
         """Return the cheapest isolation that this case can have, and that is at least as sound as `least`."""

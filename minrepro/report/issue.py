@@ -142,7 +142,7 @@ def _fields(report: Report, parts: _Parts) -> dict[str, str]:
             "Description": description,
             "System info (python version, jaxlib version, accelerator, etc.)": parts.system,
         }
-    if any(note.kind == "stage" for note in report.findings):  # PyTorch has a template of its own for torch.compile
+    if report.is_compiled:  # PyTorch has a template of its own for torch.compile
         description = "\n\n".join(filter(None, (parts.summary, parts.code, parts.analysis)))
         return {"🐛 Describe the bug": description, "Error logs": parts.log, "Versions": parts.system}
     if report.framework != "tensorflow":
@@ -152,7 +152,7 @@ def _fields(report: Report, parts: _Parts) -> dict[str, str]:
     is_nightly = "dev" in version
     source = "source" if "+" in version else "binary"  # only a build of one's own has a local version
     return {
-        "Issue type": "Performance" if report.failure and symptom_of(report.failure).is_timed else "Bug",
+        "Issue type": symptom_of(report.failure).issue_type if report.failure else "Bug",
         "Have you reproduced the bug with TensorFlow Nightly?": "Yes"
         if is_nightly and report.verified.failed
         else "No",

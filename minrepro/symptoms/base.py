@@ -3,97 +3,83 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.writer import Writer
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.program import Arg, Program
-from minrepro.model.report import Cause, Note, Verified
+from minrepro.model.recording import Recording
+from minrepro.model.report import Avoidance, Cause, Note, Report, Verified
 from minrepro.model.script import Script
+from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.reduce.program import PASSES
+from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.trials.outcome import Isolation, Outcome
 
 # Where the failure to compare with was seen. A paste may be cut off, or from a release with other class names. The
 # same script fails at the same line, which tells apart errors that have no text.
 Origin = Literal["run", "paste", "same script"]
-_TELLING_SIZE = 16  # sizes that merely disagree with each other shrink further than this
+_LITTLE_MEMORY = 1 << 30
+_SPARE_TO_COMPILE = 8
 
 
 @dataclass(frozen=True)
-class Opinions:
-    """What other runs say about the user's call. None stands for a run that was not made, or that has no vote."""
+class Preparation:
+    """What may be started before a trial asks for it."""
 
-    on_gpu: bool = False
-    op: str | None = None  # its family
-    in_gradient: bool = False  # the forward call had passed
-    misuse: str | None = None  # how it leaves its documented domain
-    passes_as_is: str | None = None  # where the very same call passes, as in "on the CPU"
-    passes_changed: str | None = None  # where it passes with another dtype or layout
-    rejection: str | None = None  # a sentence on another run that refuses its arguments
-    has_valid_shapes: bool = False  # a shape-only run accepts it
-    fails_on_cpu: bool = False  # in the same way
-    size_limit: tuple[str, int] | None = None  # a size at which it fails whatever the values, and below which it passes
-
-    @property
-    def as_misuse(self) -> Cause | None:
-        if self.misuse is not None:
-            return Cause("usage", f"The call is outside what its documentation allows: {self.misuse}.")
-        return None
-
-    @property
-    def validity(self) -> str | None:
-        """Return the best evidence that the call is valid, as sentences."""
-        if self.passes_as_is is not None:
-            return f"The same call passes {self.passes_as_is}."
-        found = ["The framework's own check of shapes accepts the call."] if self.has_valid_shapes else []
-        if self.passes_changed is not None:
-            found.append(f"It passes {self.passes_changed}.")
-        if self.size_limit is not None and (found or self.size_limit[1] >= _TELLING_SIZE):
-            found.append("It passes with {} below {}.".format(*self.size_limit))
-        return " ".join(found) or None
+    spare_workers: int = 0  # that open the GPU, which takes up to a second
+    has_fresh_runs: bool = True  # the processes that verify the script may import early
+    opens_device: bool = True  # and open the GPU too
+    shares_with_job: bool = True  # all that may begin while the failed job is still exiting
 
 
-UNKNOWN = Cause("unknown", "No other run of this call shows whose fault it is.")
+class NextRun(NamedTuple):
+    """Another run of the user's job that would help."""
+
+    options: str
+    purpose: str  # completes "Next, to ..."
 
 
 class Symptom(abc.ABC):
-    """One way of going wrong: how to watch for it, assert it and recognise it.
+    """One way of going wrong: how to watch for it, rebuild it, recognise it and explain it.
 
-    A subclass in a file of this package is all that a new kind needs. It sets `kind`, and defines `shown_by`.
+    A subclass in a file of this package is all that a new kind needs. It sets `kind`, and defines `shown_by`. The rest
+    of minrepro never asks which kind it has. It calls the methods below, whose defaults suit a plain exception.
     """
 
     kind: ClassVar[str]  # the `Failure.kind` that it stands for
     option: ClassVar[str | None] = None  # the option of `run` that asks for it
-    isolation = Isolation.WARM  # the cheapest that can show it
 
-    is_raised = False  # as an exception
-    is_reported_late = False  # by whichever call comes to notice it
+    # What several kinds have in common:
     ends_run = False  # by itself, so a faulty machine could be behind it too
-    never_ends = False  # so its script must be stopped from outside
     checks_values = False  # its script ends on an assertion of its own
-    is_timed = False  # that assertion is on a time, so its trials run alone, and a run only names suspects
-    clear_runs = 1  # in a row, before a smaller case is accepted
-    is_between_calls = False  # no one call is at fault
-    compares_devices = False  # that assertion needs the GPU and the CPU
     loses_values = False  # the process or the device takes the call's operands with it
-    kills_worker = False  # each trial that shows it uses up a worker
-    depends_on_heap = False  # so an earlier trial, or an early import, may make or hide it
-    depends_on_free_memory = False  # so trials side by side may make or hide it
-    keeps_sizes = False  # it is about how large they are, and a smaller size would only find this machine's limit
-    advice: str | None = None  # what to do next if no script shows it, where reducing the source would not help
+    has_plain_call = True  # the user's call shows it on any values, and every time, so it can be varied
+
+    # How its trials are run:
+    passes = PASSES
+    isolation = Isolation.WARM  # the cheapest that can show it
+    guess_isolation = Isolation.FORK
+    repeated_guesses = 3  # of those that have passed, in case the failure is flaky
     slack_seconds = 5.0  # beyond five times the first trial, before one on the CPU is given up
+    seconds_at_rest: float | None = None  # after which `check` ends a script, and takes it to hang
+
+    issue_type = "Bug"  # in the words of TensorFlow's template
 
     def __init__(self, failure: Failure, origin: Origin = "run") -> None:
         self.failure = failure
         self.origin = origin
 
+    # Watching for it
+
     @classmethod
     def covers(cls, failure: Failure) -> bool:
-        """Say whether this class stands for the failure. A subclass that says so too is preferred."""
+        """Return whether this class stands for the failure. A subclass that says so too is preferred."""
         return failure.kind == cls.kind
 
     @classmethod
@@ -101,40 +87,25 @@ class Symptom(abc.ABC):
         return cls.option is not None and bool(options.get(cls.option))
 
     @classmethod
-    def shows_in_source(cls) -> bool:
-        """Say whether the user's own script shows it by how it ends or by what it prints."""
-        return not (cls.checks_values or cls.never_ends)
-
-    @classmethod
     def probe_options(cls, value: Any) -> ProbeOptions:
         """Return what the probe must watch for, given the value of `option`."""
         return {}
 
     @classmethod
-    def from_title(cls, title: str) -> Failure | None:
-        """Read back what `title` wrote at the top of a script, if it is of this kind."""
-        return None
+    def shows_in_source(cls) -> bool:
+        """Return whether the user's own script shows it by how it ends or by what it prints."""
+        return True
 
     @classmethod
     def when_absent(cls, environments: Sequence[Mapping[str, Any]]) -> tuple[Note, ...]:
         """Return what to add when a run with these processes did not show it."""
         return ()
 
-    @abc.abstractmethod
-    def shown_by(self, outcome: Outcome) -> Failure | None:
-        """Return the failure in `outcome` that is the same as ours. Nothing else decides that."""
+    # Rebuilding it
 
-    def is_clear_in(self, outcome: Outcome, script: Script) -> bool:
-        """Say whether an outcome that shows the failure does so with room to spare."""
-        return True
-
-    def shown_by_machine(self, outcome: Outcome) -> Failure | None:
-        """Return the same for the outcome of a trivial program."""
-        return self.shown_by(outcome) if self.ends_run else None
-
-    def check_lines(self, writer: Writer) -> list[str]:
-        """Return the script after its imports, with whatever it takes to show the failure."""
-        return writer.plain_lines()
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        """Yield Programs that may show the failure, the smallest first."""
+        return framework.error_guesses(recording, was_raised=False)
 
     def forms(self, guess: ProgramGuess, framework: Framework) -> Iterator[ProgramGuess]:
         """Yield the forms of a guess that are worth a trial."""
@@ -144,17 +115,88 @@ class Symptom(abc.ABC):
         """Return the program without input values that would trip its check whatever the calls do."""
         return program
 
+    def suspects(self, lone_calls: Iterator[Program]) -> Iterator[Program]:
+        """Return those of a long program's calls, each alone, that are worth a trial before the rest is reduced."""
+        return lone_calls
+
+    def check_lines(self, writer: Writer) -> list[str]:
+        """Return the script after its imports, with whatever it takes to show the failure."""
+        return writer.plain_lines()
+
+    def trial_lines(self, writer: Writer) -> list[str]:
+        """Return the same for a trial, which may print more than the user's script does."""
+        return self.check_lines(writer)
+
+    def presented(self, program: Program, framework: Framework) -> Program:
+        """Return the program with what a recipient must set, and minrepro's workers have already."""
+        return program
+
+    # Running its trials
+
+    def scheduled(self, script: Script, program: Program) -> Script:
+        """Return the script with what a runner must keep away from it."""
+        return script
+
+    def isolation_in(self, framework: Framework) -> Isolation:
+        return self.isolation
+
+    def confirming_forks(self, on_gpu: bool) -> int:
+        """Return how many new forks must show it too, before the answer of a warm worker is believed."""
+        return 0
+
+    def source_jobs(self, wanted: int | None) -> int | None:
+        """Return how many copies of the user's own script may run at once."""
+        return wanted
+
+    def device_bytes(self, recording: Recording, first_guess: Callable[[], Program | None]) -> int:
+        """Return the device memory that trials need: the job's, had the call that failed returned."""
+        program = first_guess()
+        return max(recording.peak_bytes, program.device_bytes if program else 0)
+
+    def preparation(self, framework: Framework) -> Preparation:
+        is_worth_spares = framework.compiles_each_trial and self.isolation is not Isolation.FORK
+        return Preparation(spare_workers=_SPARE_TO_COMPILE if is_worth_spares else 0)
+
+    # Recognising it
+
+    @abc.abstractmethod
+    def shown_by(self, outcome: Outcome) -> Failure | None:
+        """Return the failure in `outcome` that is the same as ours. Nothing else decides that."""
+
+    def is_clear_in(self, outcome: Outcome, script: Script, run_again: Callable[[], Outcome]) -> bool:
+        """Return whether an outcome that shows the failure does so with room to spare."""
+        return True
+
+    def shown_by_machine(self, outcome: Outcome) -> Failure | None:
+        """Return the same as `shown_by`, for the outcome of a trivial program."""
+        return self.shown_by(outcome) if self.ends_run else None
+
     def admits(self, first: Program, case: Program) -> bool:
-        """Say, without a trial, whether a candidate could show what the first failing Program does."""
+        """Return, without a trial, whether a candidate could show what the first failing Program does."""
         return True
 
     def is_promised_by(self, argument: Arg) -> bool:
-        """Say whether an argument promises that this failure cannot happen. Without it, the bug would be another."""
+        """Return whether an argument promises that this failure cannot happen. Without it, the bug would be another."""
         return False
+
+    def twins(self, variants: Sequence[Variant]) -> Sequence[Variant]:
+        """Return the variants under which a candidate must pass, if the user's call does."""
+        return variants
+
+    @classmethod
+    def from_title(cls, title: str) -> Failure | None:
+        """Read back what `title` wrote at the top of a script, if it is of this kind."""
+        return None
+
+    # Telling of it
 
     def title(self, shown: Failure) -> str:
         """Return the first line of a script. `shown` is worded as that script fails, and names the op."""
         return shown.title
+
+    def op_name(self, program: Program, blamed: str) -> str:
+        """Return what a report calls the op, given the family of the likeliest call."""
+        return blamed
 
     def masked(self, mask: Mask) -> Failure:
         """Return the failure with only what may be shared of its message."""
@@ -164,14 +206,45 @@ class Symptom(abc.ABC):
         """Return what an issue quotes of a run of the script."""
         return verified.output
 
-    def on_any_heap(self) -> Symptom | None:
-        """Return the symptom that this failure has if it is a write past the end of a buffer."""
-        return None
+    def about_runs(self, verified: Verified) -> tuple[Note, ...]:
+        """Return what is unusual about how the script failed in fresh processes."""
+        return ()
+
+    def with_account(self, report: Report, recording: Recording, framework: Framework) -> Report:
+        """Add what the recording alone tells. It is reported whether or not a script is found."""
+        return report
+
+    def second_opinions(self, devices: Sequence[Variant]) -> Sequence[Variant]:
+        """Return those of the other devices on which a run would say whose fault it is."""
+        return devices
 
     def cause(self, opinions: Opinions) -> Cause:
         """Say whose fault it is, as far as the evidence goes."""
         return UNKNOWN
 
+    def own_explanation(
+        self, first: Program, framework: Framework, run: Callable[[Program], Outcome]
+    ) -> tuple[Cause, tuple[Avoidance, ...]] | None:
+        """Return the cause and the workarounds, where the usual experiments would not find them."""
+        return None
+
     def without_op(self) -> str:
         """Return the sentence for a run that failed so with no framework call behind it."""
         return f"No framework op is behind this: {self.masked(Mask()).title}"
+
+    def needs_a_guess(self) -> bool:
+        """Return whether a recording that gives no guess shows that no op is behind the failure."""
+        return False
+
+    def without_script(self, report: Report, tried: Mapping[str, Outcome], next_step: Note) -> Report | None:
+        """Return the report for when no guess has shown the failure, unless the list of what was tried says it all."""
+        return None
+
+    def next_step(self, recording: Recording, has_rerun: bool) -> NextRun | str:
+        """Return what the user can do when no script shows the failure."""
+        if recording.free_bytes and recording.free_bytes[-1] < _LITTLE_MEMORY:
+            return "Next, halve the batch size. Under 1 GiB was free, so this may be out-of-memory in disguise."
+        return self.last_resort()
+
+    def last_resort(self) -> NextRun | str:
+        return NextRun("--source", "reduce the script itself")

@@ -3,69 +3,67 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
+from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.model.failure import Failure
 from minrepro.model.messages import fatal_line
+from minrepro.model.recording import Recording
 from minrepro.model.report import Cause, Verified
-from minrepro.symptoms.base import Opinions, Symptom
+from minrepro.symptoms.base import Preparation
 from minrepro.symptoms.exception import Raised
-from minrepro.trials.outcome import Outcome
+from minrepro.symptoms.opinions import Opinions
 
-_OVERRUN_SIGNALS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGABRT")
-
-
-def _is_bare(failure: Failure) -> bool:
-    """A check that aborts says so, and is another failure."""
-    return failure.type in _OVERRUN_SIGNALS and not failure.message
+_NO_CRASHES = "No call should crash the process"
+_CONFIRMING_FORKS = 2
 
 
 class Crash(Raised):
     """Two crashes are the same if their signals are, and the last words of the native code."""
 
     kind = "signal"
-    is_raised = False
-    loses_values = kills_worker = depends_on_heap = True
-    slack_seconds = 1.0  # an overrun often hangs where it does not crash
+    loses_values = True
+    slack_seconds = 1.0  # a spoilt heap often hangs where it does not crash
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:
         found = re.fullmatch(r"(SIG[A-Z+\d]+)(?:: (.*))?", title)
         return Failure("signal", found[1], found[2] or "") if found else None
 
-    def quoted(self, verified: Verified) -> str:
-        line = fatal_line(verified.output)  # a native stack trace follows it
-        return f"{self.failure.type}: {line}" if line and verified.error else verified.error or ""
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        return framework.error_guesses(recording, was_raised=False)
 
-    def on_any_heap(self) -> Symptom | None:
-        return Overrun(self.failure) if _is_bare(self.failure) else None
+    def needs_a_guess(self) -> bool:
+        return False
+
+    def confirming_forks(self, on_gpu: bool) -> int:
+        """On the CPU, a crash may come from a heap that an earlier trial has spoilt."""
+        return 0 if on_gpu else _CONFIRMING_FORKS
+
+    def preparation(self, framework: Framework) -> Preparation:
+        """To open the device early would change the heap."""
+        return replace(super().preparation(framework), opens_device=False)
+
+    def quoted(self, verified: Verified) -> str:
+        """Quote the last words alone, without the native stack trace that follows them."""
+        line = fatal_line(verified.output)
+        if line and verified.error:
+            return f"{self.failure.type}: {line}"
+        return verified.error or ""
 
     def cause(self, opinions: Opinions) -> Cause:
-        crashes = "No call should crash the process"
-        rejection = None if opinions.passes_as_is else opinions.rejection
-        if fault := (misuse.text if (misuse := opinions.as_misuse) else rejection):
-            return Cause("usage", f"{fault} {crashes}, so the missing check is worth reporting too.")
+        fault = None if opinions.passes_as_is else opinions.rejection
+        if misuse := opinions.as_misuse:
+            fault = misuse.text
+        if fault:
+            return Cause("usage", f"{fault} {_NO_CRASHES}, so the missing check is worth reporting too.")
         if opinions.validity:
-            return Cause("library", f"{crashes}. {opinions.validity}")
-        return Cause("unknown", f"{crashes}: valid or not, this one is worth reporting.")
+            return Cause("library", f"{_NO_CRASHES}. {opinions.validity}")
+        return Cause("unknown", f"{_NO_CRASHES}: valid or not, this one is worth reporting.")
 
     def without_op(self) -> str:
         text = f"The command was ended by {self.failure.type}, with no framework op behind it."
         if self.failure.type == "SIGKILL":
             text += " The kernel sends it when memory runs out, and schedulers when time does."
         return text
-
-
-class Overrun(Crash):
-    """A write past the end of a buffer. What it hits depends on the heap, so any bare crash is the same failure."""
-
-    @classmethod
-    def covers(cls, failure: Failure) -> bool:
-        return False  # one run cannot tell; trials on several heaps do
-
-    def shown_by(self, outcome: Outcome) -> Failure | None:
-        return next(filter(_is_bare, outcome.failures), None)
-
-    def cause(self, opinions: Opinions) -> Cause:
-        cause = super().cause(opinions)
-        overrun = "The signal changes with the state of the heap: the call writes outside its buffers."
-        return Cause(cause.kind, f"{overrun} {cause.text}")

@@ -3,43 +3,64 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from dataclasses import replace
 
+from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask, could_be
-from minrepro.model.messages import core_sentence, error_codes, is_sticky, lingers
+from minrepro.model.messages import core_sentence, error_codes, lingers
+from minrepro.model.recording import Recording
 from minrepro.model.report import Cause
 from minrepro.model.wording import Wording, wording_of
-from minrepro.symptoms.base import UNKNOWN, Opinions, Origin, Symptom
+from minrepro.symptoms.base import NextRun, Origin, Preparation, Symptom
+from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.trials.outcome import Outcome
 
 _MIN_PASTED_TEXT = 24  # less than this is the start of too many errors
 _HUGE_SIZE = 1024  # a check that objects only to sizes this large is a limit of the kernel
+_SPARE_TO_USE_UP = 9  # about as many workers as open before the first trial
+
+
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
 class Raised(Symptom):
     """Two exceptions are the same if their types and core sentences are, and the codes in those."""
 
     kind = "exception"
-    is_raised = True
     ends_run = True
 
     def __init__(self, failure: Failure, origin: Origin = "run") -> None:
         super().__init__(failure, origin)
-        self._sentence, self._codes = core_sentence(failure.message), error_codes(failure.message)
-        if is_sticky(failure.message):
-            self.is_reported_late = self.loses_values = True
-        self.kills_worker = self.loses_values or lingers(failure.message)
+        self._sentence = core_sentence(failure.message)
+        self._codes = error_codes(failure.message)
+        if failure.is_reported_late:
+            self.loses_values = True
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:
         found = re.fullmatch(r"((?!SIG)\w+|Exit status \d+)(?:: (.*))?", title)
         return Failure("exception", found[1], found[2] or "") if found else None
 
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        return framework.error_guesses(recording, was_raised=True)
+
+    def needs_a_guess(self) -> bool:
+        return True
+
+    def preparation(self, framework: Framework) -> Preparation:
+        usual = super().preparation(framework)
+        uses_up_workers = self.loses_values or lingers(self.failure.message)
+        if uses_up_workers and not usual.spare_workers:
+            return replace(usual, spare_workers=_SPARE_TO_USE_UP)
+        return usual
+
     def _is_pasted_form_of(self, found: Failure) -> bool:
-        """Classes get renamed between releases, and a paste may have lost its spaces or its end."""
-        short, long = sorted(
-            ("".join(text.split()) for text in (self._sentence, core_sentence(found.message))), key=len
-        )
+        """Compare loosely: classes get renamed between releases, and a paste may have lost its spaces or its end."""
+        sentences = (_without_spaces(self._sentence), _without_spaces(core_sentence(found.message)))
+        short, long = sorted(sentences, key=len)
         has_same_codes = all(ours == theirs for ours, theirs in zip(self._codes, error_codes(found.message)))
         return len(short) >= _MIN_PASTED_TEXT and long.startswith(short) and has_same_codes
 
@@ -51,8 +72,8 @@ class Raised(Symptom):
             return True
         if self.origin == "same script" and not self._sentence and found.location != ours.location:
             return False
-        # A sticky error takes the type of whichever call happens to report it.
-        has_same_type = found.type == ours.type or self.is_reported_late
+        # An error that is reported late takes the type of whichever call happens to report it.
+        has_same_type = found.type == ours.type or ours.is_reported_late
         has_same_codes = error_codes(found.message) == self._codes
         return has_same_type and has_same_codes and could_be(ours.message, found.message)
 
@@ -61,16 +82,20 @@ class Raised(Symptom):
 
     @staticmethod
     def _cause_of_check(opinions: Opinions) -> Cause:
-        """A check in a backward pass objects to what autograd gave it, since the user's own call was accepted."""
-        if opinions.has_valid_shapes and opinions.size_limit and opinions.size_limit[1] >= _HUGE_SIZE:
+        """Judge an error that is worded as a check of the arguments."""
+        limit = opinions.size_limit
+        if opinions.has_valid_shapes and limit is not None and limit.size >= _HUGE_SIZE:
             return Cause("unsupported", f"The error is a limit of this kernel. {opinions.validity}")
-        if opinions.in_gradient:
+        if opinions.in_gradient:  # it objects to what autograd gave it, since the user's own call was accepted
             return UNKNOWN
-        cure = f" The call passes {opinions.passes_changed}." if opinions.passes_changed else ""
-        return Cause("usage", f"The error is the op's own check of its arguments.{cure}")
+        text = "The error is the op's own check of its arguments."
+        if opinions.passes_changed:
+            text += f" The call passes {opinions.passes_changed}."
+        return Cause("usage", text)
 
     def cause(self, opinions: Opinions) -> Cause:
-        wording, validity = wording_of(self.failure.title), opinions.validity
+        wording = wording_of(self.failure.title)
+        validity = opinions.validity
         if misuse := opinions.as_misuse:
             return misuse
         if wording is Wording.MISUSE:
@@ -85,11 +110,21 @@ class Raised(Symptom):
             return Cause("usage", opinions.rejection)
         if wording is Wording.INTERNAL and validity:
             return Cause("library", f"The error is internal, not a check of the arguments. {validity}")
-        return self._cause_of_check(opinions) if wording.is_check else UNKNOWN
+        if wording.is_check:
+            return self._cause_of_check(opinions)
+        return UNKNOWN
 
     def without_op(self) -> str:
         failure = self.failure
         if failure.type.startswith("Exit status"):
             return f"The command ended with {failure.type.lower()}, but with no uncaught exception or signal."
-        where = f" at {failure.location}" if failure.location else ""
-        return f"This is a plain Python error{where}, with no framework op behind it: {self.masked(Mask()).title}"
+        title = self.masked(Mask()).title
+        return f"This is a plain Python error{failure.at_location}, with no framework op behind it: {title}"
+
+    def next_step(self, recording: Recording, has_rerun: bool) -> NextRun | str:
+        if self.loses_values and not has_rerun:
+            if self.failure.is_reported_late or recording.culprit is None:
+                return NextRun("--sync --rerun", "find the op that caused the error and save its inputs")
+            if not recording.values:
+                return NextRun("--rerun", "save the inputs of the op that crashed")
+        return super().next_step(recording, has_rerun)

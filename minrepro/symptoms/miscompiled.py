@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from minrepro.frameworks import framework_named
+from minrepro.frameworks.base import Framework, ProgramGuess
+from minrepro.frameworks.families import family_of
 from minrepro.frameworks.writer import Writer
+from minrepro.model.details import WrongGraph
 from minrepro.model.plurals import counted
 from minrepro.model.program import Program
+from minrepro.model.recording import Recording
 from minrepro.model.report import Cause, Note
+from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
-from minrepro.symptoms.base import Opinions
+from minrepro.symptoms.opinions import Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
 _BREAKS_TIES = re.compile(r"max|min|sort|top_?k|median|mode|kthvalue|clamp|select_and|reduce_window")
 _MESSAGE = 'f"compiled it is {got}, uncompiled {want}"'
 _ROUNDING_MARGIN = 4
+_MOST_NAMED = 5
 
 
 class Miscompiled(OwnCheck):
@@ -27,7 +33,6 @@ class Miscompiled(OwnCheck):
     option = "compare"
     fault = "differs from the uncompiled one"
     own_message = r"compiled it is "
-    is_between_calls = True
 
     @classmethod
     def is_asked_for(cls, options: Mapping[str, Any]) -> bool:
@@ -48,6 +53,22 @@ class Miscompiled(OwnCheck):
         if skipped:
             text += f" In {skipped:,} more, the graph could not be run again safely, and was not compared."
         return (Note(text),)
+
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        if isinstance(recording.details, WrongGraph):
+            yield from framework.wrong_graph_guesses(recording, recording.details)
+
+    def suspects(self, lone_calls: Iterator[Program]) -> Iterator[Program]:
+        """A compiler goes wrong between calls, and seldom in one."""
+        return iter(())
+
+    def twins(self, variants: Sequence[Variant]) -> Sequence[Variant]:
+        """The script holds its own twin."""
+        return ()
+
+    def op_name(self, program: Program, blamed: str) -> str:
+        names = dict.fromkeys(map(family_of, program.calls))
+        return " + ".join(names) if 1 < len(names) <= _MOST_NAMED else blamed
 
     def check_lines(self, writer: Writer) -> list[str]:
         checks, check = framework_named(writer.framework).checks, writer.program.check

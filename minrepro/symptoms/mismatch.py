@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from minrepro.frameworks.base import Framework
 from minrepro.frameworks.writer import Writer
 from minrepro.model.report import Cause, Note
+from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
-from minrepro.symptoms.base import UNKNOWN, Opinions
+from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
+from minrepro.trials.outcome import Isolation
 
 
 class Mismatch(OwnCheck):
@@ -17,9 +20,8 @@ class Mismatch(OwnCheck):
 
     kind = "mismatch"
     option = "compare"
-    compares_devices = True
     fault = "differs from the CPU's"
-    own_message = r"the GPU gives |\("  # released scripts print the pair of values
+    own_message = "the GPU gives "
 
     @classmethod
     def is_asked_for(cls, options: Mapping[str, Any]) -> bool:
@@ -34,6 +36,14 @@ class Mismatch(OwnCheck):
         if any("gpu" in environment for environment in environments):
             return ()
         return (Note("No op ran on a GPU, so nothing was compared with the CPU.", "hint"),)
+
+    def isolation_in(self, framework: Framework) -> Isolation:
+        """A plan that an earlier trial has cached may hide a wrong value. A compiler makes new ones each time."""
+        return Isolation.WARM if framework.compiles_each_trial else Isolation.THREAD
+
+    def second_opinions(self, devices: Sequence[Variant]) -> Sequence[Variant]:
+        """On the CPU, the call would be compared with itself."""
+        return ()
 
     def check_lines(self, writer: Writer) -> list[str]:
         check = writer.program.check

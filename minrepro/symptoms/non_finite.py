@@ -13,7 +13,7 @@ from minrepro.model.program import Arg, Program
 from minrepro.model.report import Cause
 from minrepro.model.tensor import Tensor, Values
 from minrepro.probe.protocol import ProbeOptions
-from minrepro.symptoms.base import UNKNOWN, Opinions
+from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
 # Ops whose true derivative is infinite somewhere, or overflows. All devices share the formula of any other gradient,
@@ -41,7 +41,7 @@ class NonFinite(OwnCheck):
     kind = "nan"
     option = "nan"
     fault = "is not finite"
-    own_message = r"(the result|a gradient) (is not finite|has a NaN)|$"  # released scripts have no message
+    own_message = r"(the result|a gradient) (is not finite|has a NaN)"
 
     @classmethod
     def probe_options(cls, value: Any) -> ProbeOptions:

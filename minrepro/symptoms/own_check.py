@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import ClassVar
 
+from minrepro.frameworks.base import Framework, ProgramGuess
+from minrepro.model.details import WrongValue
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
-from minrepro.symptoms.base import Symptom
+from minrepro.model.recording import Recording
+from minrepro.symptoms.base import NextRun, Symptom
 from minrepro.trials.outcome import Outcome
 
 
@@ -15,13 +19,26 @@ class OwnCheck(Symptom):
     """Only the script's own assertion counts. A framework asserts too, on arguments that shrinking has made wrong."""
 
     checks_values = True
+    has_plain_call = False
     fault: ClassVar[str]  # what is said of the result or the gradient
-    own_message: ClassVar[str]  # a pattern for the assertion's message, in the scripts of any release
+    own_message: ClassVar[str]  # a pattern for the assertion's message
+
+    @classmethod
+    def shows_in_source(cls) -> bool:
+        return False
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:
         is_ours = re.fullmatch(rf"AssertionError: the (result|gradient) of .* {re.escape(cls.fault)}", title)
         return Failure(cls.kind, "", title) if is_ours else None
+
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        if isinstance(recording.details, WrongValue):
+            return framework.wrong_value_guesses(recording, recording.details)
+        return super().guesses(recording, framework)
+
+    def last_resort(self) -> NextRun | str:
+        return "Next, make the script raise an error where the value goes wrong, and reduce that with --source."
 
     def title(self, shown: Failure) -> str:
         what = "gradient" if shown.phase == "backward" else "result"

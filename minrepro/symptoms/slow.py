@@ -1,37 +1,73 @@
-"""--slow: a call that takes many times as long as another spelling of the same computation."""
+"""--slow: a call that takes many times as long as a variant that computes the same."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.writer import Writer
+from minrepro.model.details import Timings
 from minrepro.model.failure import Failure
-from minrepro.model.program import Check
-from minrepro.model.report import Note
+from minrepro.model.program import Check, Program
+from minrepro.model.recording import Recording
+from minrepro.model.report import Avoidance, Cause, Note, Report
 from minrepro.model.script import Script
+from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.reduce.program import TIMED_PASSES
+from minrepro.symptoms import time_account
+from minrepro.symptoms.base import Preparation
 from minrepro.symptoms.own_check import OwnCheck
-from minrepro.trials.outcome import Outcome
+from minrepro.symptoms.time_account import in_words
+from minrepro.trials.outcome import Isolation, Outcome
 
 RATIO = 5
 _MARGIN = 2  # a script is shrunk only while it is this far above the ratio, so that it fails on a noisy machine too
-_TIMES = r"it takes ([\d.e+-]+) s, and ([\d.e+-]+) s "
+_CLEAR_RUNS = 4  # in a row, or the search would end on whichever case had a lucky timing
 _FAULT = f"is at least {RATIO} times slower than an equivalent spelling"
+_TIMES_PREFIX = "@times "  # before the line in which a trial prints both times, as JSON
+
+
+class Times(NamedTuple):
+    """The seconds of the call as it is, and of the variant."""
+
+    slow: float
+    fast: float
+
+
+def _references(program: Program, framework: Framework) -> list[Variant]:
+    """Return the variants to time against, the likeliest to be faster first: other operands, then other kernels."""
+    variants = [each for each in framework.variants(program) if each.may_be_faster and each.reaches_first_call(program)]
+    return sorted(variants, key=lambda variant: variant.is_same_call)
+
+
+def _timed_against(program: Program, variant: Variant) -> Program:
+    return replace(program, check=Check("slow", spelling=variant.name))
+
+
+def _pasted(program: Program, variant: Variant, framework: Framework) -> str:
+    """Return the lines of a variant in the form in which it was timed."""
+    if variant.switch is not None:
+        return variant.switch
+    paste = framework.paste(program)
+    return paste.shown(paste.lines(variant))
 
 
 class Slow(OwnCheck):
-    """The script times both spellings, and asserts on their ratio."""
+    """The script times the call and a variant of it, and asserts on their ratio."""
 
     kind = "slow"
     option = "slow"
-    is_timed = True
-    clear_runs = 4  # or the search would end on whichever case had a lucky timing
-    own_message = _TIMES
+    own_message = r"it takes "
+    passes = TIMED_PASSES
+    guess_isolation = Isolation.WARM  # they are many, run one by one, and harm no worker
+    repeated_guesses = 0  # a time that is long only now and then is noise
+    issue_type = "Performance"
 
     @classmethod
     def probe_options(cls, value: Any) -> ProbeOptions:
@@ -48,27 +84,94 @@ class Slow(OwnCheck):
     def title(self, shown: Failure) -> str:
         return f"AssertionError: {shown.op or 'the call'} {_FAULT}"
 
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        if isinstance(recording.details, Timings):
+            yield from framework.timed_guesses(recording, recording.details)
+
     def forms(self, guess: ProgramGuess, framework: Framework) -> Iterator[ProgramGuess]:
         if guess.program.check is not None:  # it was saved by a run that was stopped
             yield guess
             return
-        for spelling in framework.checks.spellings(guess.program):
-            program = replace(guess.program, check=Check("slow", spelling=spelling.name))
-            yield replace(guess, description=f"{guess.description} {spelling.name}", program=program)
+        for variant in _references(guess.program, framework):
+            description = f"{guess.description} {variant.name}"
+            yield replace(guess, description=description, program=_timed_against(guess.program, variant))
+
+    def _lines(self, writer: Writer, before_assertion: Sequence[str]) -> list[str]:
+        framework, check = framework_named(writer.framework), writer.program.check
+        named = (each for each in _references(writer.program, framework) if check and each.name == check.spelling)
+        variant = next(named, None)
+        if variant is None or writer.observe:
+            return writer.plain_lines()
+        message = f"it takes {{slow_s:.2g}} s, and {{fast_s:.2g}} s {variant.name}"
+        assertion = f'assert slow_s < {RATIO} * fast_s, f"{message}"'
+        return [*framework.checks.timed_lines(writer, variant), *before_assertion, assertion]
 
     def check_lines(self, writer: Writer) -> list[str]:
-        checks, check = framework_named(writer.framework).checks, writer.program.check
-        spelling = next((s for s in checks.spellings(writer.program) if check and s.name == check.spelling), None)
-        if spelling is None or writer.observe:
-            return writer.plain_lines()
-        message = f"it takes {{slow_s:.2g}} s, and {{fast_s:.2g}} s {spelling.name}"
-        return [*checks.timed_lines(writer, spelling), f'assert slow_s < {RATIO} * fast_s, f"{message}"']
+        return self._lines(writer, ())
 
-    def times_in(self, outcome: Outcome) -> tuple[float, float] | None:
-        shown = self.shown_by(outcome)
-        found = re.match(_TIMES, shown.message) if shown else None
-        return (float(found[1]), float(found[2])) if found else None
+    def trial_lines(self, writer: Writer) -> list[str]:
+        return self._lines(writer, [f'print("{_TIMES_PREFIX}" + str([slow_s, fast_s]), flush=True)'])
 
-    def is_clear_in(self, outcome: Outcome, script: Script) -> bool:
-        slow, fast = self.times_in(outcome) or (0, 0)
-        return slow >= max(framework_named(script.framework).checks.least_seconds, _MARGIN * RATIO * fast)
+    def scheduled(self, script: Script, program: Program) -> Script:
+        return replace(script, runs_alone=True)
+
+    def preparation(self, framework: Framework) -> Preparation:
+        """An import beside a timed trial would slow it."""
+        return replace(super().preparation(framework), has_fresh_runs=False)
+
+    def twins(self, variants: Sequence[Variant]) -> Sequence[Variant]:
+        """The script holds its own twin."""
+        return ()
+
+    def times_in(self, outcome: Outcome) -> Times | None:
+        """Return the times of a trial that shows the failure."""
+        lines = [line for line in outcome.output.splitlines() if line.startswith(_TIMES_PREFIX)]
+        if not lines or not self.shown_by(outcome):
+            return None
+        return Times(*json.loads(lines[-1].removeprefix(_TIMES_PREFIX)))
+
+    def is_clear_in(self, outcome: Outcome, script: Script, run_again: Callable[[], Outcome]) -> bool:
+        least_seconds = framework_named(script.framework).checks.least_seconds
+
+        def has_margin(each: Outcome) -> bool:
+            times = self.times_in(each)
+            return times is not None and times.slow >= max(least_seconds, _MARGIN * RATIO * times.fast)
+
+        return has_margin(outcome) and all(has_margin(run_again()) for _ in range(_CLEAR_RUNS - 1))
+
+    def with_account(self, report: Report, recording: Recording, framework: Framework) -> Report:
+        if not isinstance(recording.details, Timings):
+            return report
+        return report.with_findings(*time_account.findings(recording, recording.details, framework))
+
+    def without_script(self, report: Report, tried: Mapping[str, Outcome], next_step: Note) -> Report | None:
+        """The run has only named suspects. If none has a much faster variant, nothing has failed."""
+        timed = [description for description, outcome in tried.items() if outcome.passed]
+        notes = [Note("No other spelling of these calls was timed.")]
+        if timed:
+            notes = [Note(f"No equivalent spelling is {RATIO} times faster. Timed: {'; '.join(timed)}.")]
+        for description, outcome in tried.items():
+            if not outcome.passed:
+                notes.append(Note(f"Could not time {description}: {outcome.summary}", "tried"))
+        return replace(report, verdict="no-failure", failure=None).with_findings(*notes)
+
+    def own_explanation(
+        self, first: Program, framework: Framework, run: Callable[[Program], Outcome]
+    ) -> tuple[Cause, tuple[Avoidance, ...]] | None:
+        """Time each variant at the user's own size, one after another."""
+        faster: list[tuple[Times, Variant]] = []
+        for variant in _references(first, framework):
+            if times := self.times_in(run(_timed_against(first, variant))):
+                faster.append((times, variant))
+        if not faster:
+            return Cause("unknown", "At your own size, the call was not as much slower when it was timed again."), ()
+        faster.sort(key=lambda pair: pair[0].fast)
+        best_times, best = faster[0]
+        how = ", on one thread" if framework.checks.times_one_thread and not first.on_gpu else ""
+        ways = []
+        for times, variant in faster:
+            text = f"the same call {variant.name} ({in_words(times.fast)} in place of {in_words(times.slow)}{how})"
+            slowdown = round(times.fast / best_times.fast, 2)
+            ways.append(Avoidance(text, "workaround", _pasted(first, variant, framework), slowdown))
+        text = f"The same computation is {best_times.slow / best_times.fast:,.0f} times as fast {best.name}."
+        return Cause("environment" if best.is_a_choice else "library", text), tuple(ways)

@@ -135,7 +135,7 @@ class LocalRunner:
             if script.preallocates and isolation is Isolation.COLD and not self._room.is_shared:
                 held.enter_context(self._preallocating)
             with self._exclusive:
-                for _ in range(self._slot_count if script.exclusive or script.is_timed else 1):
+                for _ in range(self._slot_count if script.exclusive or script.runs_alone else 1):
                     held.enter_context(self._slots)
             yield
 

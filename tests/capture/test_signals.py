@@ -47,7 +47,17 @@ def started(way, folder, source, *arguments, options=()):
     folder.mkdir(exist_ok=True)
     (folder / "train.py").write_text(textwrap.dedent(source))
     terminal, end = pty.openpty()
-    command = ["env", "--default-signal=INT,HUP", "setsid", "--ctty", sys.executable, *WAYS[way], *options, "train.py", *arguments]
+    command = [
+        "env",
+        "--default-signal=INT,HUP",
+        "setsid",
+        "--ctty",
+        sys.executable,
+        *WAYS[way],
+        *options,
+        "train.py",
+        *arguments,
+    ]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=folder, stdin=end, stdout=log, stderr=log)
     try:

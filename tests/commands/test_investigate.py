@@ -133,6 +133,6 @@ def test_memory_is_not_squeezed_without_a_sign_that_it_was_short():
     on_gpu = replace(EVENT, operands=(Operand(1, 0, Tensor((6, 9), device="cuda")),))
     for free, is_tried in ((100 << 30, False), (50 << 20, True)):
         recording = replace(RECORDING, events=(on_gpu,), free_bytes=(free,))
-        guesses = [guess.program for guess in framework_named("torch").guesses(recording, True)]
+        guesses = [guess.program for guess in framework_named("torch").error_guesses(recording, True)]
         ways = [program.is_limited for program in guesses if program.free_bytes is not None]
         assert ways == ([True] * 5 + [False] * 5 if is_tried else [])

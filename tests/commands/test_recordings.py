@@ -168,7 +168,10 @@ def scripts_of(document, folder):
     }
 
 
-@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+# The other recordings of 5ffb48e have the forms of the first release's, with far larger graphs.
+@pytest.mark.parametrize(
+    "path", [p for p in STORED if "5ffb48e" not in p.stem or "torch-compiled" in p.stem], ids=lambda path: path.stem
+)
 def test_a_damaged_recording_is_refused_or_stays_data(path, tmp_path):
     whole, chance, endings = scripts_of(json.loads(last_events_of(path)), tmp_path), random.Random(0), Counter()
     for _ in range(400):

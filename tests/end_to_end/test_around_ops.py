@@ -168,7 +168,7 @@ def test_a_kernel_is_recorded_and_run_only_on_request(tmp_path):
 
 def test_a_kernel_is_cut_down_to_one_access_and_its_sizes_move_together():
     torch = framework_named("torch")
-    program = next(torch.guesses(launch_recording(), True)).program
+    program = next(torch.error_guesses(launch_recording(), True)).program
     smaller = [torch.render(each).source for each in torch.smaller_code(program, 0)]
     assert any(
         "volatile=True" in code and "factor" not in code and "scale(x, stride, BLOCK" in code for code in smaller

@@ -5,14 +5,13 @@ from fakes import Sizes, oracle_on, size_in, wrapping
 from minrepro.engine.find import find_failing
 from minrepro.engine.minimize import minimize
 from minrepro.model.guess import Guess
-from minrepro.model.twin import Twin
 
 ELSEWHERE = 1000  # added to a size, it stands for the same case on another back end
 
 
 class WithTwin(Sizes):
     def twins(self, case):
-        return [Twin("elsewhere", lambda size: size + ELSEWHERE)]
+        return {"elsewhere": lambda size: size + ELSEWHERE}
 
 
 def minimized(fails_elsewhere, threads, subject=None):
@@ -41,6 +40,6 @@ def test_a_twin_that_the_original_fails_too_has_no_vote(threads):
 def test_a_twin_that_only_a_small_case_can_afford_overrules_another(threads):
     class AlsoOnTheCpu(WithTwin):
         def twins(self, case):
-            return [Twin("on the CPU", lambda size: 0), *super().twins(case)] if case < 10 else super().twins(case)
+            return {"on the CPU": lambda size: 0, **super().twins(case)} if case < 10 else super().twins(case)
 
     assert minimized(lambda size: size < 9, threads, AlsoOnTheCpu())[0] == 2

@@ -50,7 +50,7 @@ EVEN = np.full((2, 1, 2), np.log(0.5))
         (attention(holding([[0, -np.inf]])), None),
         (attention(holding([[0, 0], [-np.inf, -np.inf]])), "fully masked"),
         (attention(Tensor((2, 2), "bool")), "fully masked"),
-        (attention(Tensor((2, 3))), "does not broadcast"),
+        (attention(Tensor((2, 3))), "disagree about the key's length"),
         (call_of("torch.softmax", input=holding([[0, 0], [-np.inf, -np.inf]]), dim=0), None),
         (call_of("torch.softmax", input=holding([[0, 0], [-np.inf, -np.inf]]), dim=1), "fully masked"),
         (call_of(f"{F}.kl_div", input=holding([-1]), target=holding([-1])), "not probabilities"),

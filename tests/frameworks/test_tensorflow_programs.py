@@ -46,7 +46,7 @@ def convolution(shape, device="cpu", **options):
 def test_calls_that_could_have_side_effects_are_never_replayed(call):
     assert not may_replay(call, [Tensor(())])
     event = Event(1, call, (Operand(1, 0, Tensor(())),), finished=False)
-    assert not list(FRAMEWORK.guesses(Recording("tensorflow", Failure("exception", "E", ""), 1, (event,)), True))
+    assert not list(FRAMEWORK.error_guesses(Recording("tensorflow", Failure("exception", "E", ""), 1, (event,)), True))
 
 
 def node(op, shape, dtype="float32", /, **inputs):

@@ -16,7 +16,7 @@ def first_script(source, folder, **options):
     (folder / "train.py").write_text(textwrap.dedent(source))
     recording = recording_of("train.py", cwd=folder, **options)
     framework = framework_named(recording.framework)
-    return framework.render(next(framework.guesses(recording, True)).program)
+    return framework.render(next(framework.error_guesses(recording, True)).program)
 
 
 def test_torchs_variables_and_settings(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 from minrepro.model.failure import Failure
 from minrepro.symptoms import symptom_of
-from minrepro.symptoms.base import Opinions
+from minrepro.symptoms.opinions import Opinions, SizeLimit
 
 
 def raised(message):
@@ -21,15 +21,15 @@ REFUSED = "The call is refused on the CPU too."
     ("failure", "opinions", "kind", "evidence"),
     [
         (CUDNN, Opinions(passes_as_is="on the CPU"), "library", "passes on the CPU"),
-        (CUDNN, Opinions(size_limit=("batch", 65536)), "library", "batch below 65536"),
-        (CUDNN, Opinions(size_limit=("batch", 2)), "unknown", "No other run"),
+        (CUDNN, Opinions(size_limit=SizeLimit("batch", 65536)), "library", "batch below 65536"),
+        (CUDNN, Opinions(size_limit=SizeLimit("batch", 2)), "unknown", "No other run"),
         (CUDNN, Opinions(), "unknown", "No other run"),
         (CUDNN, Opinions(rejection=REFUSED), "usage", REFUSED),
         (CUDNN, Opinions(misuse="its groups is below 1", passes_as_is="on the CPU"), "usage", "groups is below 1"),
         (CHECK, Opinions(), "usage", "own check"),
         (CHECK, Opinions(passes_as_is="with cuDNN off"), "unsupported", "with cuDNN off"),
         (CHECK, Opinions(in_gradient=True), "unknown", "No other run"),
-        (CHECK, Opinions(has_valid_shapes=True, size_limit=("batch", 65536)), "unsupported", "limit"),
+        (CHECK, Opinions(has_valid_shapes=True, size_limit=SizeLimit("batch", 65536)), "unsupported", "limit"),
         (
             raised("cudnn RNN backward can only be called in training mode"),
             Opinions(in_gradient=True, passes_as_is="on the CPU"),

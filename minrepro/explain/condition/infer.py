@@ -101,11 +101,10 @@ def _named_sizes(program: Program, framework: Framework) -> SizeParameters | Non
 
 
 def space_around(call: Program, reduced: Program, framework: Framework) -> CallSpace | None:
-    program = framework.with_defaults(call)
-    parameters, small = (_named_sizes(each, framework) for each in (program, framework.with_defaults(reduced)))
+    parameters, small = _named_sizes(call, framework), _named_sizes(reduced, framework)
     if parameters is None or not parameters.sizes:
         return None
-    return CallSpace(program, parameters, small.sizes if small else parameters.sizes, framework)
+    return CallSpace(call, parameters, small.sizes if small else parameters.sizes, framework)
 
 
 def find_condition(

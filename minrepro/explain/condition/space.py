@@ -10,20 +10,20 @@ from dataclasses import replace
 
 from minrepro.explain.condition.experiments import Point
 from minrepro.explain.condition.formula import Quantities
-from minrepro.frameworks.base import Framework, family_of, is_heavy
+from minrepro.frameworks.base import Framework
+from minrepro.frameworks.families import family_of, is_heavy
 from minrepro.model.program import Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.model.strides import channels_last_order, dense_strides
 from minrepro.model.tensor import Tensor
 from minrepro.reduce.program.tensors import retyped
 
-_NAMES = {"head size": "head_dim", "inner size": "inner", "value size": "value_dim"}
 _SMALL_ELEMENTS, _LARGE_ELEMENTS = 1 << 18, 1 << 26
 _SMALL_WORK, _LARGE_WORK = 1 << 25, 1 << 32
 
 
 def _identifier(label: str) -> str:
-    return _NAMES.get(label) or re.sub(r"\W+", "_", label).strip("_")
+    return re.sub(r"\W+", "_", label).strip("_")
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -46,7 +46,6 @@ class CallSpace:
         self.fixed = [name for name, floor in self.floors.items() if floor > 1]  # such as the coordinates of a grid
         call = program.calls[0]
         self._first = call.operands[0]
-        self._multiplies = family_of(call) in ("attention", "conv", "matmul", "rnn")
         first = program.inputs[self._first]
         self._dtype = first.dtype
         self._settings = {_identifier(name): name for name in program.settings if name not in ("wait", "synchronize")}
@@ -57,7 +56,7 @@ class CallSpace:
             start["dtype"], self.choices["dtype"] = first.dtype, framework.float_dtypes
             if len({tensor.dtype for tensor in program.inputs.values() if tensor.is_float}) > 1:
                 self.fixed.append("dtype")  # to change one of several would change whether they agree
-        is_image = is_heavy(call) and "attention" not in call.name and first.rank in (4, 5)
+        is_image = is_heavy(call) and family_of(call) not in ("attention", "matmul") and first.rank in (4, 5)
         if framework.has_strides and is_image and (first.strides is None or _is_channels_last(first)):
             start["layout"] = "channels_last" if _is_channels_last(first) else "contiguous"
             self.choices["layout"] = ("contiguous", "channels_last")
@@ -92,13 +91,12 @@ class CallSpace:
 
     def _size(self, point: Point) -> tuple[int, int]:
         """Return about how many elements a call touches, and how many operations it takes."""
-        named, sizes = self._named(point) or {}, self._sizes(point)
-        if "output_elements" in named:
-            elements = sum(size for name, size in named.items() if name.endswith("_elements"))
-            return elements, named["output_elements"] * named["weight_elements"] // max(named["out_channels"], 1)
+        sizes = self._sizes(point)
+        if self._parameters.cost is not None:
+            return self._parameters.cost(sizes)
         program = self._parameters.build(sizes)
         elements = sum(tensor.elements for tensor in program.inputs.values() if tensor.like is None) if program else 0
-        return elements, math.prod(max(size, 1) for size in sizes.values()) if self._multiplies else elements
+        return elements, elements
 
     def _quantities(self, point: Point) -> Quantities | None:
         named = self._named(point)

@@ -7,15 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.frameworks.jax import calls, domains, guesses, privacy, rules, workarounds
+from minrepro.frameworks.call_view import CallView
+from minrepro.frameworks.domains import Departure
+from minrepro.frameworks.jax import calls, guesses, privacy, rules, variants
 from minrepro.frameworks.jax.checks import JaxChecks
+from minrepro.frameworks.jax.pasting import JaxPaste
 from minrepro.frameworks.jax.render import INSIST_ON_GPU, JaxWriter
-from minrepro.frameworks.workarounds import Workaround
+from minrepro.frameworks.pasting import Paste
 from minrepro.model.coarsening import Coarsening
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Event, Recording
 from minrepro.model.script import Script
+from minrepro.model.variant import Variant
 
 
 class Jax(Framework):
@@ -27,14 +32,21 @@ class Jax(Framework):
     distributions = r"jax"
     related_packages = r"jax.*"
     open_device = "jax.devices()"
-    op_rules = rules
-    op_domains = domains
     places_tensors = False
     compiles_each_trial = True
     float_dtypes = ("float32", "bfloat16", "float16")  # without a setting, float64 would quietly be float32
 
-    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
-        return guesses.guesses(recording)
+    def error_guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        return guesses.errors(recording)
+
+    def wrong_value_guesses(self, recording: Recording, details: WrongValue) -> Iterator[ProgramGuess]:
+        return guesses.wrong_values(recording, details)
+
+    def wrong_graph_guesses(self, recording: Recording, details: WrongGraph) -> Iterator[ProgramGuess]:
+        return guesses.miscompiled(recording, details)
+
+    def timed_guesses(self, recording: Recording, details: Timings) -> Iterator[ProgramGuess]:
+        return guesses.timed(recording, details)
 
     def whole_step(self, recording: Recording) -> Program:
         return guesses.whole_step(recording)
@@ -42,8 +54,11 @@ class Jax(Framework):
     def calls_of(self, event: Event, recording: Recording) -> Sequence[Call]:
         return [call for program in guesses.programs_of(recording, event) for call in program.calls]
 
-    def with_defaults(self, program: Program) -> Program:
-        return rules.with_defaults(program)
+    def other_rewrites(self, view: CallView) -> Iterator[Program | None]:
+        return rules.rewrites(view)
+
+    def other_departures(self, view: CallView) -> Iterator[Departure]:
+        return rules.departures(view)
 
     def graphs_without_data(self, graphs: dict[str, Any], coarsening: Coarsening) -> dict[str, Any]:
         return privacy.graphs_without_data(graphs, coarsening)
@@ -58,8 +73,11 @@ class Jax(Framework):
     def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
         return calls.is_operation(call)
 
-    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
-        return workarounds.workarounds(program, phase)
+    def all_variants(self, program: Program, phase: str | None) -> Sequence[Variant]:
+        return variants.variants(self.batched_inputs, phase)
+
+    def paste(self, program: Program) -> Paste:
+        return JaxPaste(program)
 
     def preallocates(self, env: Mapping[str, str]) -> bool:
         return env.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0")
@@ -69,7 +87,7 @@ class Jax(Framework):
         return self.render(replace(guesses.within(plain, "eval_shape"), free_bytes=None))
 
     def on_cpu(self, program: Program) -> Program:
-        moved = super().on_cpu(workarounds.without_cudnn(program))
+        moved = super().on_cpu(variants.without_cudnn(program))
         return replace(moved, settings={**program.settings, "jax_default_device": "cpu"})
 
     def attachments(self, program: Program, phase: str | None) -> dict[str, Script]:

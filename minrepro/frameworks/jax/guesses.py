@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.frameworks import replay
-from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
-from minrepro.frameworks.jax.checks import LOOP
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.families import family_of, is_heavy, is_named_in
 from minrepro.frameworks.jax.custom import ATTENTION, LSTM, with_boolean_mask
 from minrepro.frameworks.jax.graphs import Lifter
-from minrepro.frameworks.spellings import timed_events
+from minrepro.frameworks.jax.variants import LOOP
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
 from minrepro.model.messages import is_out_of_memory
 from minrepro.model.program import Call, Program, Region
@@ -22,12 +22,6 @@ _SUSPECTS = 8
 _LONG = 200  # calls, which take seconds to compile
 _RECENT_GRAPHS = 4
 _SMALL_INTEGERS = 3  # their sums of products seldom overflow
-_HINTS = {
-    "conv": r"conv|num_dimensions",
-    "matmul": r"dot|gemm|matmul|blas",
-    "rnn": "rnn",
-    "attention": "attention|fmha",
-}
 
 
 def within(program: Program, *kinds: str) -> Program:
@@ -58,7 +52,7 @@ def _suspect_events(recording: Recording) -> list[Event]:
     An error that surfaced later may be from the last graphs that ran, or the largest.
     """
     culprit = recording.event(recording.culprit)
-    if culprit is not None and (culprit.phase != "run" or "check" in recording.details):
+    if culprit is not None and (culprit.phase != "run" or isinstance(recording.details, WrongValue | WrongGraph)):
         return [culprit]
     runs = list({e.graph: e for e in recording.events if e.graph in recording.graphs}.values())
     largest = sorted(runs, key=lambda event: -len(str(recording.graphs[event.graph or ""])))
@@ -107,7 +101,7 @@ def _suspects(program: Program, message: str) -> list[Call]:
 
     def priority(call: Call) -> tuple[bool, bool, bool, bool, bool, int]:
         tensors = [program.tensors[name] for name in call.operands]
-        is_named = re.search(_HINTS.get(family_of(call), re.escape(call.name)), message, re.IGNORECASE)
+        is_named = is_named_in(message, call)
         is_usual = all(tensor.dtype == "float32" for tensor in tensors)
         rank = max((tensor.rank for tensor in tensors), default=0)
         is_cudnns = call.target in (ATTENTION, LSTM)
@@ -159,7 +153,7 @@ def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
         yield from replay.beside_a_ballast(whole, recording)
 
 
-def _wrong_values(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> Iterator[ProgramGuess]:
     """The probe has found the equation, and kept its operands under their positions."""
     graph = recording.graphs.get(event.graph or "")
     if graph is None or not graph["jaxprs"]:
@@ -168,7 +162,7 @@ def _wrong_values(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
     program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
     if not program.calls:
         return
-    program, op = replace(program, check=replay.recorded_check(recording)), family_of(program.calls[0])
+    program, op = replace(program, check=details.check), family_of(program.calls[0])
     values = {}
     for name, tensor in program.inputs.items():
         data = recording.values.get(f"{event.serial}.{lifter.input_ids.get(name)}")
@@ -180,16 +174,16 @@ def _wrong_values(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
             yield from (Guess(f"the op alone, on {kind} values", each, op) for each in _for_each_operand(form))
 
 
-def _miscompiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+def _miscompiled(recording: Recording, event: Event, details: WrongGraph) -> Iterator[ProgramGuess]:
     if graph := recording.graphs.get(event.graph or ""):
         lifter = Lifter(graph)
         program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
         program = replace(program, settings={name: v for name, v in program.settings.items() if name != "wait"})
-        yield from replay.miscompiled(within(program, "jit"), lifter.input_ids, recording)
+        yield from replay.miscompiled(within(program, "jit"), lifter.input_ids, recording, details)
 
 
-def _timed(recording: Recording) -> Iterator[ProgramGuess]:
-    for event, _ in timed_events(recording):
+def timed(recording: Recording, timings: Timings) -> Iterator[ProgramGuess]:
+    for event, _ in replay.timed_events(recording, timings):
         for program in programs_of(recording, event):
             if len(program.calls) == 1 and program.inputs:
                 call = replace(
@@ -198,16 +192,16 @@ def _timed(recording: Recording) -> Iterator[ProgramGuess]:
                 yield Guess(call.name, replace(program, calls=(call,), settings=event.settings), family_of(call))
 
 
-def guesses(recording: Recording) -> Iterator[ProgramGuess]:
-    if "timed" in recording.details:
-        yield from _timed(recording)
-        return
+def wrong_values(recording: Recording, details: WrongValue) -> Iterator[ProgramGuess]:
+    for event in _suspect_events(recording):
+        yield from _wrong_values(recording, event, details)
+
+
+def miscompiled(recording: Recording, details: WrongGraph) -> Iterator[ProgramGuess]:
+    for event in _suspect_events(recording):
+        yield from _miscompiled(recording, event, details)
+
+
+def errors(recording: Recording) -> Iterator[ProgramGuess]:
     for event in () if recording.is_outside_ops else _suspect_events(recording):
-        if "scales" in recording.details:
-            yield from _miscompiled(recording, event)
-        elif "check" in recording.details:
-            yield from _wrong_values(recording, event)
-        elif event.phase == "trace":
-            yield from _while_tracing(recording, event)
-        else:
-            yield from _compiled(recording, event)
+        yield from _while_tracing(recording, event) if event.phase == "trace" else _compiled(recording, event)

@@ -79,7 +79,7 @@ class JaxWriter(Writer):
         if region.kind == "grad":
             return self._gradient(body, lines)
         if region.kind in ("scan", "while"):
-            return self._loop(region.kind, body, lines)
+            return self._loop(region, body, lines)
         function = self.function(body.parameters, body.lines, body.returned, lines)
         if region.kind == "vmap":
             return f"jax.vmap({function})({', '.join(f'{name}[None]' for name in body.parameters)})"
@@ -101,12 +101,13 @@ class JaxWriter(Writer):
         lines.append(f"{name} = {function}")
         return name
 
-    def _loop(self, kind: str, body: Body, lines: list[str]) -> str:
+    def _loop(self, region: Region, body: Body, lines: list[str]) -> str:
         """Return two turns that carry the body's own results."""
         name = self._named(self.function(body.parameters, body.lines, body.returned, lines), lines)
         step = f"{name}({', '.join(body.parameters)})"
-        if kind == "scan":
-            return f"lax.scan(lambda *_: ({step}, None), {step}, None, length=2)[0]"
+        if region.kind == "scan":
+            unroll = ", unroll=True" if region.get("unroll") else ""
+            return f"lax.scan(lambda *_: ({step}, None), {step}, None, length=2{unroll})[0]"
         return f"lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, {step}), (0, {step}))[1]"
 
     def _gradient(self, body: Body, lines: list[str]) -> str:

@@ -7,19 +7,22 @@ from dataclasses import replace
 from typing import Any
 
 from minrepro.frameworks.base import CheckLines, Framework, ProgramGuess
-from minrepro.frameworks.tensorflow import domains, privacy, rules, workarounds
+from minrepro.frameworks.pasting import Paste
+from minrepro.frameworks.tensorflow import privacy, variants
 from minrepro.frameworks.tensorflow.calls import COMPILED, SHAPES_ONLY, may_replay
 from minrepro.frameworks.tensorflow.checks import TensorFlowChecks
 from minrepro.frameworks.tensorflow.graphs import lift_graph
 from minrepro.frameworks.tensorflow.guesses import Guesser
 from minrepro.frameworks.tensorflow.lift import PUBLIC_TARGETS
+from minrepro.frameworks.tensorflow.pasting import TensorFlowPaste
 from minrepro.frameworks.tensorflow.render import INSIST_ON_GPU, TensorFlowWriter
-from minrepro.frameworks.workarounds import Workaround
 from minrepro.model.coarsening import Coarsening
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program
 from minrepro.model.recording import Event, Recording
 from minrepro.model.script import Script
+from minrepro.model.variant import Variant
 
 
 class TensorFlow(Framework):
@@ -30,11 +33,18 @@ class TensorFlow(Framework):
     checks = TensorFlowChecks()
     distributions = r"tensorflow(-cpu|-gpu|-rocm|-tpu)?|tf-nightly(-cpu)?"
     related_packages = r"tensorflow.*|tf-.*|keras"
-    op_rules = rules
-    op_domains = domains
 
-    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
-        return Guesser(recording).guesses(was_raised)
+    def error_guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+        return Guesser(recording).errors(was_raised)
+
+    def wrong_value_guesses(self, recording: Recording, details: WrongValue) -> Iterator[ProgramGuess]:
+        return Guesser(recording).wrong_values(details)
+
+    def wrong_graph_guesses(self, recording: Recording, details: WrongGraph) -> Iterator[ProgramGuess]:
+        return Guesser(recording).miscompiled(details)
+
+    def timed_guesses(self, recording: Recording, details: Timings) -> Iterator[ProgramGuess]:
+        return Guesser(recording).timed(details)
 
     def whole_step(self, recording: Recording) -> Program:
         return Guesser(recording).whole_step()
@@ -55,8 +65,11 @@ class TensorFlow(Framework):
     def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
         return call.target in PUBLIC_TARGETS or may_replay(call, [program.tensors[name] for name in call.operands])
 
-    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
-        return workarounds.workarounds(program, phase)
+    def all_variants(self, program: Program, phase: str | None) -> Sequence[Variant]:
+        return variants.variants(self.batched_inputs, phase)
+
+    def paste(self, program: Program) -> Paste:
+        return TensorFlowPaste(program)
 
     def through_xla(self, program: Program) -> Program:
         return program.with_calls(replace(call, regions=(COMPILED,)) for call in program.calls)

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from minrepro.frameworks import replay
-from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
-from minrepro.frameworks.spellings import timed_events
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.families import family_of, is_heavy
 from minrepro.frameworks.tensorflow.calls import COMPILED, FUNCTION, OPEN_SHAPES, may_replay
 from minrepro.frameworks.tensorflow.graphs import Graph, lift_graph
 from minrepro.frameworks.tensorflow.lift import public
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
 from minrepro.model.messages import is_sticky
 from minrepro.model.program import CallResult, Program
@@ -91,9 +92,9 @@ class Guesser:
 
     def _spelled(self, description: str, programs: Iterable[Program], blames_last: bool = False) -> list[ProgramGuess]:
         """Return every program with public calls, and then as raw ops."""
-        location = self._recording.details.get("location")
+        location = self._recording.error_details.location
         raw = [program for program in programs if program.calls]
-        if isinstance(location, str):
+        if location is not None:
             raw = [p.with_calls(replace(call, location=location) for call in p.calls) for p in raw]
         if self._is_sticky:
             raw = [replace(program, settings={**program.settings, "synchronize": True}) for program in raw]
@@ -136,8 +137,7 @@ class Guesser:
         yield from (replace(guess, stateful=True) for guess in self._spelled("the ops before the error", tails))
 
     def _named(self, graph: Graph) -> list[int]:
-        mentions = self._recording.details.get("nodes")
-        return graph.named([str(name) for name in mentions] if isinstance(mentions, list) else [])[:_MAX_NAMED]
+        return graph.named(list(self._recording.error_details.nodes))[:_MAX_NAMED]
 
     def _suspects(self, program: Program) -> Iterator[ProgramGuess]:
         """A crash or a log line names no node. Each distinct heavy op is tried with what could be fused into it."""
@@ -177,30 +177,28 @@ class Guesser:
         yield from self._on_other_values(whole[:2])
         yield from self._last_resorts(alone or whole, lacks_values=True)
 
-    def _wrong_values(self, culprit: Event) -> Iterator[ProgramGuess]:
-        program = replace(self._link([culprit]), check=replay.recorded_check(self._recording))
+    def wrong_values(self, details: WrongValue) -> Iterator[ProgramGuess]:
+        if self._culprit is None or not _is_replayable(self._culprit):
+            return
+        program = replace(self._link([self._culprit]), check=details.check)
         for guess in self._spelled("the op alone", [program], blames_last=True):
             yield from replay.on_other_values(guess, self._recording)
 
-    def _miscompiled(self, culprit: Event) -> Iterator[ProgramGuess]:
+    def miscompiled(self, details: WrongGraph) -> Iterator[ProgramGuess]:
+        if (culprit := self._culprit) is None:
+            return
         program = lift_graph(self._recording, culprit).program
         positions = {f"{culprit.serial}.{index}": index for index in range(len(culprit.operands))}
         for guess in self._spelled("the compiled graph", [program]):
-            yield from replay.miscompiled(guess.program, positions, self._recording)
+            yield from replay.miscompiled(guess.program, positions, self._recording, details)
 
-    def guesses(self, was_raised: bool) -> Iterator[ProgramGuess]:
+    def timed(self, timings: Timings) -> Iterator[ProgramGuess]:
+        for event, _ in replay.timed_events(self._recording, timings):
+            if _is_replayable(event):
+                yield from self._spelled(event.call.name, [self._link([event])], blames_last=True)[:1]
+
+    def errors(self, was_raised: bool) -> Iterator[ProgramGuess]:
         culprit = self._culprit
-        if "timed" in self._recording.details:
-            for event, _ in timed_events(self._recording):
-                if _is_replayable(event):
-                    yield from self._spelled(event.call.name, [self._link([event])], blames_last=True)[:1]
-            return
-        if "scales" in self._recording.details:
-            yield from self._miscompiled(culprit) if culprit is not None else ()
-            return
-        if "check" in self._recording.details:
-            yield from self._wrong_values(culprit) if culprit is not None and _is_replayable(culprit) else ()
-            return
         if culprit is not None:
             yield from self._of_graph(culprit) if culprit.graph else self._of_op(culprit)
         if self._is_sticky or (culprit is None and not was_raised):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from minrepro.frameworks.base import CheckLines, Framework, ProgramGuess
-from minrepro.frameworks.remedies import Remedy
+from minrepro.frameworks.call_view import CallView
+from minrepro.frameworks.domains import Departure
+from minrepro.frameworks.pasting import Paste
 from minrepro.frameworks.torch import (
     calls,
     compiled,
@@ -18,23 +20,30 @@ from minrepro.frameworks.torch import (
     kernels,
     privacy,
     ranks,
-    remedies,
     rules,
-    workarounds,
+    variants,
 )
 from minrepro.frameworks.torch.calls import OPERATORS, RNN_MODULES, library_modules
 from minrepro.frameworks.torch.checks import TorchChecks
+from minrepro.frameworks.torch.pasting import TorchPaste
 from minrepro.frameworks.torch.regions import OPAQUE, with_compile_options
 from minrepro.frameworks.torch.render import TorchWriter
-from minrepro.frameworks.workarounds import Workaround
 from minrepro.model.coarsening import Coarsening
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program, Region
 from minrepro.model.recording import Event, Recording
 from minrepro.model.script import Script
 from minrepro.model.size_parameters import SizeParameters
+from minrepro.model.variant import Variant
 
 _AT_REST_S = 1.5
+_IN_UNISON = Variant(
+    name="when all ranks make the same call",
+    advice="make the same call on all ranks",
+    rewrite=ranks.in_unison,
+    is_same_call=False,
+)
 
 
 def _plain(program: Program) -> Program:
@@ -50,14 +59,21 @@ class Torch(Framework):
     distributions = r"torch"
     related_packages = r"torch|triton"
     open_device = "torch.cuda.synchronize()"
-    op_rules = rules
-    op_domains = domains
     caches_plans_per_thread = True
     has_strides = True
 
-    def guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
+    def error_guesses(self, recording: Recording, was_raised: bool) -> Iterator[ProgramGuess]:
         yield from ranks.guesses(recording)
-        yield from guesses.Guesser(recording).guesses(was_raised)
+        yield from guesses.Guesser(recording).errors(was_raised)
+
+    def wrong_value_guesses(self, recording: Recording, details: WrongValue) -> Iterator[ProgramGuess]:
+        return guesses.Guesser(recording).wrong_values(details)
+
+    def wrong_graph_guesses(self, recording: Recording, details: WrongGraph) -> Iterator[ProgramGuess]:
+        return compiled.miscompiled(recording, details)
+
+    def timed_guesses(self, recording: Recording, details: Timings) -> Iterator[ProgramGuess]:
+        return guesses.Guesser(recording).timed(details)
 
     def whole_step(self, recording: Recording) -> Program:
         graphs = [compiled.program_of(event, recording) for event in compiled.graph_events(recording)[:1]]
@@ -71,28 +87,25 @@ class Torch(Framework):
     def fewer_ranks(self, program: Program) -> Iterator[Program | None]:
         return ranks.fewer_ranks(program)
 
-    def size_parameters(self, program: Program, index: int) -> Iterator[SizeParameters]:
-        if kernels.is_launch(program.calls[index]):
-            return iter([kernels.size_parameters(program, program.calls[index])])
-        return super().size_parameters(program, index)
+    def other_size_parameters(self, view: CallView) -> Iterator[SizeParameters]:
+        if kernels.is_launch(view.call):
+            return iter([kernels.size_parameters(view.program, view.call)])
+        return rules.size_parameters(view)
+
+    def other_rewrites(self, view: CallView) -> Iterator[Program | None]:
+        return rules.rewrites(view)
+
+    def other_departures(self, view: CallView) -> Iterator[Departure]:
+        return domains.departures(view)
 
     def smaller_code(self, program: Program, index: int) -> Iterator[Program]:
         return kernels.smaller_kernels(program, index) if kernels.is_launch(program.calls[index]) else iter(())
-
-    def with_defaults(self, program: Program) -> Program:
-        return rules.with_defaults(program)
 
     def writes_in_place(self, call: Call) -> bool:
         return calls.writes_in_place(call)
 
     def offending_index(self, event: Event, recording: Recording) -> tuple[int, int] | None:
         return indices.offending_index(event, recording)
-
-    def remedies(self, program: Program) -> Iterator[list[Remedy]]:
-        return remedies.remedies(program, next(self.size_parameters(program, 0), None))
-
-    def reference_for_remedies(self, program: Program) -> Script | None:
-        return remedies.reference(program, next(self.size_parameters(program, 0), None))
 
     def holds_users_code(self, call: Call) -> bool:
         return kernels.is_launch(call)
@@ -120,10 +133,11 @@ class Torch(Framework):
     def is_operation(self, call: Call, program: Program, libraries: Collection[str]) -> bool:
         return bool(program.world_size and ranks.is_collective(call)) or calls.is_operation(call, libraries)
 
-    def workarounds(self, program: Program, phase: str | None) -> Iterator[Workaround]:
-        if program.world_size:
-            return iter([Workaround("when all ranks make the same call", ranks.in_unison, "", is_same_call=False)])
-        return workarounds.workarounds(program)
+    def all_variants(self, program: Program, phase: str | None) -> Sequence[Variant]:
+        return [_IN_UNISON] if program.world_size else variants.variants(self.batched_inputs)
+
+    def paste(self, program: Program) -> Paste:
+        return TorchPaste(program)
 
     def shape_only(self, program: Program) -> Script | None:
         if program.world_size or any(map(kernels.is_launch, program.calls)):
@@ -155,9 +169,6 @@ class Torch(Framework):
         if not any(call.sink for call in program.calls) or "torch/_dynamo" in output or 'File "' not in output:
             return None
         return "backward" if "torch/autograd/__init__.py" in output else "forward"
-
-    def hidden_elements(self, call: Call) -> int:
-        return rules.rnn_weights(call)
 
     def takes_scalars(self, call: Call) -> bool:
         return call.name.strip("_") in OPERATORS or call.name == "__setitem__"

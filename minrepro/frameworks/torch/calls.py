@@ -21,8 +21,7 @@ PYTHON_USES = {
 }
 _BUILT_IN = ("iter", "next")
 _HIGHER_ORDER = ("torch.cond", f"{FLEX}.flex_attention", f"{FLEX}.create_block_mask")
-RNN_MODULES = {"torch.nn.LSTM": 4, "torch.nn.GRU": 3, "torch.nn.RNN": 1}  # with their number of gates
-CONVOLUTION = r"conv(_transpose)?[123]d|_?convolution|cudnn_convolution(_relu|_add_relu|_transpose)?"
+RNN_MODULES = ("torch.nn.LSTM", "torch.nn.GRU", "torch.nn.RNN")
 OPERATORS = {
     "add": "+",
     "sub": "-",
@@ -54,11 +53,6 @@ _OWN_NAMESPACES = (
 )
 PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 _NAMESPACES = r"torch(\.(Tensor|nn\.functional|nn\.init|linalg|fft|special|autograd|ops\.aten|_C\._nn))?"
-
-
-def image_of(call: Call) -> str:
-    """Return the name of a convolution's first argument, which some aten ops call `self`."""
-    return "self" if call.get("self") is not None else "input"
 
 
 def writes_in_place(call: Call) -> bool:

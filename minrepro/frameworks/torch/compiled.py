@@ -11,6 +11,7 @@ from minrepro.frameworks.torch.calls import GRAD, PYTHON_USES
 from minrepro.frameworks.torch.graphs import lift_graph
 from minrepro.frameworks.torch.lift import backward_call
 from minrepro.frameworks.torch.regions import TWICE, with_compile_options
+from minrepro.model.details import WrongGraph
 from minrepro.model.guess import Guess
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, CallResult, Program
@@ -86,12 +87,12 @@ def _differentiated_twice(program: Program, source: CallResult) -> Iterator[Prog
         yield Guess("the compiled graph, differentiated twice", program.with_calls((*program.calls, *sinks)))
 
 
-def miscompiled(recording: Recording) -> Iterator[ProgramGuess]:
+def miscompiled(recording: Recording, details: WrongGraph) -> Iterator[ProgramGuess]:
     for event in graph_events(recording):
         names = recording.graphs[event.graph or ""].get("inputs", ())
         positions = {name: position for position, name in enumerate(names) if name}
         for guess in _specialisations(program_of(event, recording)):
-            yield from replay.miscompiled(guess.program, positions, recording)
+            yield from replay.miscompiled(guess.program, positions, recording, details)
 
 
 def replays(recording: Recording) -> Iterator[ProgramGuess]:

@@ -50,7 +50,7 @@ def _alive(calls: list[Call], outputs: list[str]) -> list[Call]:
 def lift_graph(graph: dict[str, Any], around: tuple[Region, ...] = ()) -> Program:
     """`around` holds the regions in which the compiled function was called."""
     tensors = {name: read_tensor(data) for name, data in graph["tensors"].items()}
-    options = dict(graph.get("options", {"backend": graph.get("backend")}))  # the first release kept only the back end
+    options = dict(graph.get("options", {}))
     if options.get("backend") not in _BACKENDS:
         options.pop("backend", None)
     region = Region("compile", tuple(Arg.option(name, literals.from_json(value)) for name, value in options.items()))

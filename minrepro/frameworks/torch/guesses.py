@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from minrepro.frameworks import replay
-from minrepro.frameworks.base import ProgramGuess, family_of, is_heavy
-from minrepro.frameworks.spellings import timed_events
+from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.families import family_of, is_heavy
 from minrepro.frameworks.torch import compiled, kernels, wrappers
 from minrepro.frameworks.torch.aliases import with_shared_memory
 from minrepro.frameworks.torch.calls import RNN_MODULES
 from minrepro.frameworks.torch.lift import backward_call, normalised, public
+from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
 from minrepro.model.messages import headline, is_sticky
 from minrepro.model.program import CallResult, Program
 from minrepro.model.recording import Event, Recording
+from minrepro.model.strides import Shape
 from minrepro.model.tensor import Tensor, Values
 
 _MAX_HISTORY = 24
@@ -49,7 +51,7 @@ class Guesser:
         self._recording = recording
         self._culprit = recording.event(recording.culprit)
         self._is_sticky = is_sticky(recording.failure.message)
-        is_checked = "check" in recording.details
+        is_checked = isinstance(recording.details, WrongValue | WrongGraph)
         end = self._culprit.serial if self._culprit and self._culprit.node >= 0 and not is_checked else None
         self._events = [event for event in recording.events if end is None or event.serial <= end]
         oldest = self._events[0].serial if self._events else 0
@@ -195,9 +197,9 @@ class Guesser:
         yield Guess("the last two steps", self.steps(2), op)
         yield Guess("the last two steps, spelled as recorded", self.steps(2, lift=False), op)
 
-    def _wrong_gradients(self, culprit: Event) -> Iterator[ProgramGuess]:
+    def _wrong_gradients(self, culprit: Event, strides: Shape) -> Iterator[ProgramGuess]:
         """--compare names the forward call and the layout of its gradient. Other calls may have cached a plan."""
-        op, strides = family_of(culprit.call), tuple(self._recording.details["gradient"]["strides"])
+        op = family_of(culprit.call)
         forward = self._link([culprit])
         source = forward.calls[-1].results[0]
         gradient = replace(source.tensor, strides=strides, offset=0, requires_grad=False, leaf=True, like=source.name)
@@ -210,18 +212,18 @@ class Guesser:
             program = replay.filled(_in_sequence([*earlier, alone]), Values("normal"))
             yield Guess("with the earlier calls of its kind", program, op, stateful=True)
 
-    def _wrong_values(self, culprit: Event) -> Iterator[ProgramGuess]:
-        if self._recording.details.get("gradient"):
-            yield from self._wrong_gradients(culprit)
+    def _unchecked(self, culprit: Event, details: WrongValue) -> Iterator[ProgramGuess]:
+        if details.gradient is not None:
+            yield from self._wrong_gradients(culprit, details.gradient.strides)
             return
         for program in self._alone(culprit):
             yield from replay.on_other_values(_guess("the op alone", program), self._recording)
         for program in self._history(culprit):
             yield Guess("with the earlier calls of its kind", replay.filled(program, Values("normal")), None, True)
 
-    def _timed(self) -> Iterator[ProgramGuess]:
+    def timed(self, timings: Timings) -> Iterator[ProgramGuess]:
         """Yield each of the costliest calls alone, and with its backward pass if that takes a good part of its time."""
-        for event, times in timed_events(self._recording):
+        for event, times in replay.timed_events(self._recording, timings):
             if not event.replayable or not event.call.results:
                 continue
             program = self._link([event])
@@ -240,20 +242,14 @@ class Guesser:
                     program.with_calls((*program.calls, backward_call(source, "gradient"))),
                 )
 
-    def guesses(self, was_raised: bool) -> Iterator[ProgramGuess]:
-        if "timed" in self._recording.details:
-            yield from self._timed()
-        elif "scales" in self._recording.details:
-            yield from compiled.miscompiled(self._recording)
-        elif "check" not in self._recording.details:
-            yield from self._errors(was_raised)
-        elif self._culprit is not None:
-            check = replay.recorded_check(self._recording)
-            for guess in self._wrong_values(self._culprit):
-                # Only a leaf keeps the gradient that the check reads.
-                is_in_place = guess.program.calls[0].name.endswith("_") or guess.program.calls[0].get("inplace")
-                leaves = guess.program.map_inputs(lambda tensor: replace(tensor, leaf=True))
-                yield replace(guess, program=replace(guess.program if is_in_place else leaves, check=check))
+    def wrong_values(self, details: WrongValue) -> Iterator[ProgramGuess]:
+        if self._culprit is None:
+            return
+        for guess in self._unchecked(self._culprit, details):
+            program, call = guess.program, guess.program.calls[0]
+            if not (call.name.endswith("_") or call.get("inplace")):  # only a leaf keeps the gradient that is checked
+                program = program.map_inputs(lambda tensor: replace(tensor, leaf=True))
+            yield replace(guess, program=replace(program, check=details.check))
 
     def _around_ops(self) -> Iterator[ProgramGuess]:
         """Yield the guesses that a few calls of the step make together."""
@@ -267,7 +263,7 @@ class Guesser:
         yield from compiled.guesses(recording)
         yield from wrappers.data_parallel(self._top, self._link)
 
-    def _errors(self, was_raised: bool) -> Iterator[ProgramGuess]:
+    def errors(self, was_raised: bool) -> Iterator[ProgramGuess]:
         recording, culprit = self._recording, self._culprit
         if culprit is not None and culprit.graph is not None:
             yield from compiled.guesses(recording)
@@ -282,7 +278,7 @@ class Guesser:
         op = family_of(known.call) if known and is_named else None
         alone = [_guess("the failing op alone", program) for program in self._alone(known)] if known else []
         yield from alone
-        if recording.details.get("is_batching"):
+        if recording.error_details.is_batching:
             return
         # Before any wider guess, which would fill the device with the job's own tensors and fail on this card alone.
         if alone:

@@ -12,11 +12,11 @@ from minrepro.model.literals import Ref, Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, CallResult
 from minrepro.model.recording import Event
 from minrepro.model.tensor import Tensor
+from minrepro.ops.rnn import CELLS, GATES
 
 _F = "torch.nn.functional."
 _ATEN = "torch.ops.aten."
 _RNN_NAMES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
-_CUDNN_RNN_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")
 # Aten ops that `torch` offers under the same name and arguments.
 _SAME_IN_TORCH = re.compile(
     r"(add|sub|mul|div|mm|bmm|addmm|cat|relu|sigmoid|tanh|exp|log|sum|mean|gather|index_select)"
@@ -107,12 +107,12 @@ def _rnn(event: Event) -> Call | None:
     """`nn.LSTM` and its kin make their own weights, in the layout that cuDNN wants."""
     get, name = event.call.get, event.call.name
     mode, weights = get("mode"), get("params") or get("weight")
-    name = _CUDNN_RNN_MODES[mode] if name == "_cudnn_rnn" and isinstance(mode, int) else name
+    name = CELLS[mode] if name == "_cudnn_rnn" and isinstance(mode, int) else name
     x = tensor_of(event, get("input"))
     first = tensor_of(event, weights[0]) if isinstance(weights, tuple) and weights else None
     if x is None or first is None or first.rank != 2 or x.rank != 3:
         return None
-    hidden = first.shape[0] // {"lstm": 4, "gru": 3}.get(name, 1)
+    hidden = first.shape[0] // GATES[name]
     state = get("hx")  # only worth keeping when it carries a graph from an earlier call
     states = [tensor_of(event, leaf) for leaf in leaves(state)]
     call = _call(

@@ -1,4 +1,4 @@
-"""Which sizes of PyTorch's ops are coupled, and which of them have a simpler form."""
+"""Which sizes are coupled in PyTorch's ops that have no family, and which calls have a simpler form."""
 
 from __future__ import annotations
 
@@ -8,52 +8,23 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from minrepro.frameworks.call_view import CallView, NoRule, batch_names, spatial_names
-from minrepro.frameworks.convolution import Convolution, convolution_parameters
+from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.torch import ctc
-from minrepro.frameworks.torch.calls import BACKWARD, CONVOLUTION, RNN_MODULES, image_of
+from minrepro.frameworks.torch.calls import BACKWARD
 from minrepro.model.literals import Ref
-from minrepro.model.program import Call, Program
+from minrepro.model.program import Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
+from minrepro.ops.base import spatial_names
 
 _DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0, "groups": 1, "num_layers": 1}
 _PER_CHANNEL = ("weight", "bias", "running_mean", "running_var")
-
-
-def _convolution(view: CallView) -> Iterator[SizeParameters]:
-    x, w, groups = view.shape(image_of(view.call)), view.shape("weight"), view.integer("groups", 1)
-    count, transposed = len(w) - 2, "transpose" in view.call.name or bool(view.call.get("transposed"))
-    if count < 1 or len(x) != len(w) or groups < 1 or w[0] % groups or x[1] != (w[0] if transposed else w[1] * groups):
-        raise NoRule
-    is_named = isinstance(view.call.get("padding"), str)
-    padding = (0,) * count if is_named else view.integers("padding", count, 0)
-    stride, dilation = view.integers("stride", count, 1), view.integers("dilation", count, 1)
-    outputs = w[1] if transposed else w[0] // groups
-    extra = view.integers("output_padding", count, 0)
-
-    def build(conv: Convolution) -> Program | None:
-        channels = (conv.in_channels, conv.out_per_group) if transposed else (conv.out_channels, conv.in_per_group)
-        return view.changed(
-            **{image_of(view.call): (conv.batch, conv.in_channels, *conv.size)},
-            z=(conv.batch, conv.out_channels, *conv.output_size),  # what a fused convolution adds
-            weight=(*channels, *conv.kernel),
-            bias=(conv.out_channels,),
-            stride=conv.stride,
-            padding=view.call.get("padding") if is_named else conv.low,
-            output_padding=tuple(min(pad, step - 1) for pad, step in zip(extra, conv.stride)),
-            dilation=conv.dilation,
-            groups=conv.groups,
-        )
-
-    conv = Convolution(x[0], groups, x[1] // groups, outputs, x[2:], w[2:], stride, padding, padding, dilation)
-    return convolution_parameters(conv, build, transposed, view.call.get("padding") == "same")
 
 
 def _image_axes(rank: int) -> tuple[str, ...]:
     return ("batch", "channels", *spatial_names(rank - 2))[:rank]
 
 
-def _channel_norm(view: CallView) -> Iterator[SizeParameters]:
+def _instance_norm(view: CallView) -> Iterator[SizeParameters]:
     yield view.labelled({"input": _image_axes(len(view.shape("input"))), **dict.fromkeys(_PER_CHANNEL, ("channels",))})
 
 
@@ -73,26 +44,6 @@ def _group_norm(view: CallView) -> Iterator[SizeParameters]:
     )
 
 
-def _attention(view: CallView) -> Iterator[SizeParameters]:
-    q, k, v = (view.shape(name) for name in ("query", "key", "value"))
-    lead = ("batch", "heads") if len(q) == 4 else batch_names(len(q) - 2)
-    mask_rank = len(view.shape("attn_mask")) if view.has("attn_mask") else 0
-    # Self-attention first: equal lengths let one tensor serve for all three.
-    lengths = [("query length", "key length")]
-    if q[-2:-1] == k[-2:-1]:
-        lengths.insert(0, ("length", "length"))
-    for rows, columns in lengths:
-        value_size = "head size" if v[-1:] == q[-1:] else "value size"
-        yield view.labelled(
-            {
-                "query": (*lead, rows, "head size"),
-                "key": (*lead, columns, "head size"),
-                "value": (*lead, columns, value_size),
-                "attn_mask": (*lead, rows, columns)[len(q) - mask_rank :],
-            }
-        )
-
-
 def _grid_sample(view: CallView) -> Iterator[SizeParameters]:
     x, grid = view.shape("input"), view.shape("grid")
     if len(grid) != len(x) or grid[:1] != x[:1]:
@@ -100,34 +51,6 @@ def _grid_sample(view: CallView) -> Iterator[SizeParameters]:
     outputs = tuple(f"output {axis}" for axis in spatial_names(len(x) - 2))
     parameters = view.labelled({"input": _image_axes(len(x)), "grid": ("batch", *outputs, "coordinates")})
     yield replace(parameters, floors={"coordinates": grid[-1]})
-
-
-def _rnn(view: CallView) -> Iterator[SizeParameters]:
-    x = view.shape("input")
-    axes = ("length",) if len(x) == 2 else ("batch", "length") if view.call.get("batch_first") else ("length", "batch")
-    if len(x) != len(axes) + 1 or view.call.get("hx"):
-        raise NoRule
-    sizes = {"input size": x[-1], "hidden size": view.integer("hidden_size"), "layers": view.integer("num_layers", 1)}
-
-    def build(new: Sizes) -> Program | None:
-        shape = (*(new[axis] for axis in axes), new["input size"])
-        return view.changed(
-            input=shape, input_size=new["input size"], hidden_size=new["hidden size"], num_layers=new["layers"]
-        )
-
-    yield SizeParameters({**dict(zip(axes, x)), **sizes}, build)
-
-
-def _linear(view: CallView) -> Iterator[SizeParameters]:
-    x = (*batch_names(len(view.shape("input")) - 1), "input features")
-    yield view.labelled({"input": x, "weight": ("output features", "input features"), "bias": ("output features",)})
-
-
-def _matmul(view: CallView) -> Iterator[SizeParameters]:
-    other = "other" if view.has("other") else "mat2"
-    a, b = len(view.shape("input")), len(view.shape(other))
-    lead = batch_names(max(a, b, 2) - 2)
-    yield view.labelled({"input": (*lead, "rows", "inner size")[-a:], other: (*lead, "inner size", "columns")[-b:]})
 
 
 def _reshape(view: CallView) -> Iterator[SizeParameters]:
@@ -156,32 +79,19 @@ def _reshape(view: CallView) -> Iterator[SizeParameters]:
     yield SizeParameters({name: high // low for name, (low, high) in factors.items()}, build)
 
 
-_RULES: tuple[tuple[str, Callable[[CallView], Iterator[SizeParameters]]], ...] = (
-    (CONVOLUTION, _convolution),
-    (r"batch_norm|instance_norm", _channel_norm),
-    (r"group_norm", _group_norm),
-    (r"scaled_dot_product_attention", _attention),
-    (r"grid_sample", _grid_sample),
-    (r"LSTM|GRU|RNN", _rnn),
-    (r"linear", _linear),
-    (r"matmul|mm|bmm", _matmul),
-    (r"view|reshape", _reshape),
-)
+_RULES: dict[str, Callable[[CallView], Iterator[SizeParameters]]] = {
+    "instance_norm": _instance_norm,
+    "group_norm": _group_norm,
+    "grid_sample": _grid_sample,
+    "view": _reshape,
+    "reshape": _reshape,
+}
 
 
 def size_parameters(view: CallView) -> Iterator[SizeParameters]:
-    for pattern, rule in _RULES:
-        has_its_names = rule is _convolution or not view.call.target.startswith("torch.ops.")
-        if re.fullmatch(pattern, view.call.name) and has_its_names:
-            yield from rule(view)
-
-
-def with_defaults(program: Program) -> Program:
-    call = program.calls[0]
-    if not re.fullmatch(r"conv(_transpose)?[123]d", call.name):
-        return program
-    defaults = {name: _DEFAULTS[name] for name in ("stride", "padding", "dilation", "groups")}
-    return program.with_call(0, call.with_defaults(defaults))
+    has_public_names = not view.call.target.startswith("torch.ops.")
+    if view.call.name in _RULES and has_public_names:
+        yield from _RULES[view.call.name](view)
 
 
 def _lower_ranks(view: CallView) -> Iterator[Program]:
@@ -213,25 +123,11 @@ def rewrites(view: CallView) -> Iterator[Program | None]:
     ]
     yield program.with_call(view.index, call.without(*spelled_defaults))
     yield from _lower_ranks(view)
-    if call.name in ("batch_norm", "instance_norm") and view.has("running_mean"):
+    if call.name == "instance_norm" and view.has("running_mean"):
         yield program.with_call(view.index, call.with_values(running_mean=None, running_var=None))
-    if call.target in RNN_MODULES and call.get("batch_first") and len(x := view.shape("input")) == 3:
-        swapped = view.changed(input=(x[1], x[0], x[2]))
-        yield swapped and swapped.with_call(view.index, call.without("batch_first"))
     if call.name == ctc.NAME:
         yield from ctc.rewrites(view)
     if call.target == BACKWARD and isinstance(gradient := call.get("gradient"), Ref):
         tensor = program.inputs.get(gradient.name)
         if tensor is not None and tensor.values.data is None:
             yield program.with_inputs({gradient.name: replace(tensor, like=call.operands[0])})
-
-
-def rnn_weights(call: Call) -> int:
-    inputs, hidden, layers = call.get("input_size"), call.get("hidden_size"), call.get("num_layers", 1)
-    if call.target not in RNN_MODULES or not (
-        isinstance(inputs, int) and isinstance(hidden, int) and isinstance(layers, int)
-    ):
-        return 0
-    directions, biases = 2 if call.get("bidirectional") else 1, 2 if call.get("bias", True) else 0
-    columns = inputs + (layers - 1) * directions * hidden + layers * (hidden + biases)
-    return directions * RNN_MODULES[call.target] * hidden * columns

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 
-from minrepro.frameworks.base import family_of
+from minrepro.frameworks.families import family_of
 from minrepro.model.literals import Value
 from minrepro.model.program import Program
 

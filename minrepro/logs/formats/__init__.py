@@ -6,7 +6,7 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 
-from minrepro.logs.operations.base import Operation
+from minrepro.logs.operation import Operation
 
 
 def read_all(packed: str) -> Iterator[Operation]:

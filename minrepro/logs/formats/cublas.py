@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
+from minrepro.frameworks.building import Usage
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.matmul import Matmul, from_column_major
+from minrepro.logs.operation import Operation, logged
+from minrepro.ops.matmul import A, B, Matmul
 
 _DTYPES = {"32F": "float32", "64F": "float64", "16F": "float16", "16BF": "bfloat16", "8I": "int8", "32I": "int32"}
 _DTYPES |= {"8F_E4M3": "float8_e4m3fn", "8F_E5M2": "float8_e5m2"}
@@ -26,38 +30,38 @@ _LAYOUT = re.compile(
 )
 _COMPUTE = re.compile(r"computeDesc=\[([^\[\]]{0,600})\]")
 _REACH = 2500
+_SCALED_DTYPE = "float8_e4m3fn"  # the message of a scaled product names none
 
 
-def _dtypes(given: str | None, result: str | None) -> dict[str, str | None]:
+def _dtypes(given: str | None, result: str | None) -> dict[str, Any]:
     dtype, out = _DTYPES.get(given or ""), _DTYPES.get(result or "")
     return {"dtype": dtype, "out_dtype": out if dtype and out != dtype else None}
 
 
-def _from_message(found: re.Match[str]) -> Matmul:
+def _row_major(m: int, n: int, k: int, first: bool, second: bool) -> dict[str, Any]:
+    """cuBLAS computes the transpose of the row-major product, so its first operand is our second."""
+    return {"rows": n, "inner": k, "columns": m, "transpose_a": second, "transpose_b": first}
+
+
+def _from_message(found: re.Match[str]) -> Operation:
     """The names of the fields tell which of PyTorch's functions wrote it."""
     first, second, m, n, k, form, lda, ldb, _, both, operands, result = found.groups()
     types = _dtypes(_NUMBERED.get(both or operands), _NUMBERED.get(result))
-    is_scaled = form == "mat1_ld" and first.isalpha()
+    is_fused = form == "mat1_ld"
+    is_scaled = is_fused and first.isalpha()
     has_bias = (
-        None
-        if is_scaled or not form or (form == "mat1_ld" and not types["dtype"])
-        else form == "mat1_ld" and types["dtype"] != "int8"
+        None if is_scaled or not form or (is_fused and not types["dtype"]) else is_fused and types["dtype"] != "int8"
     )
-    leading = (integers(lda)[0], integers(ldb)[0]) if form else None
-    operation = Matmul(
-        "torch",
-        types["dtype"],
-        bias=has_bias,
-        batch=1 if form == "mat1_ld" else None,
-        out_dtype=types["out_dtype"],
-        leading=leading,
-        is_scaled=is_scaled,
-    )
-    sizes = integers(f"{m} {n} {k}")
-    return from_column_major(operation, sizes[0], sizes[1], sizes[2], first in "1tT", second in "1tT")
+    usage = Usage(row_strides={B: integers(lda)[0], A: integers(ldb)[0]} if form else {})
+    sizes = _row_major(integers(m)[0], integers(n)[0], integers(k)[0], first in "1tT", second in "1tT")
+    operation = logged(Matmul, "torch", usage, bias=has_bias, batch=1 if is_fused else None, **types, **sizes)
+    if not is_scaled:
+        return operation
+    assumed = {**operation.assumed, "dtype": _SCALED_DTYPE}
+    return replace(operation, op=replace(operation.op, dtype=_SCALED_DTYPE), assumed=assumed)
 
 
-def _from_call(found: re.Match[str], record: str) -> Matmul | None:
+def _from_call(found: re.Match[str], record: str) -> Operation | None:
     fields = {name: "".join(values) for name, *values in reversed(_FIELD.findall(record.replace("i!", "i! ")))}
     if not all(fields.get(name, "").isdigit() for name in "mnk") or not {"transa", "transb"} <= fields.keys():
         return None
@@ -65,13 +69,12 @@ def _from_call(found: re.Match[str], record: str) -> Matmul | None:
     m, n, k, lda, ldb, batch = (
         next(iter(integers(fields.get(name, ""))), 0) for name in (*"mnk", "lda", "ldb", "batchCount")
     )
-    operation = Matmul(
-        None, types["dtype"], batch=(batch or None) if found[2] else 1, out_dtype=types["out_dtype"], leading=(lda, ldb)
-    )
-    return from_column_major(operation, m, n, k, fields["transa"] != "N", fields["transb"] != "N")
+    sizes = _row_major(m, n, k, fields["transa"] != "N", fields["transb"] != "N")
+    usage = Usage(row_strides={B: lda, A: ldb})
+    return logged(Matmul, None, usage, batch=batch if found[2] else 1, bias=False, **types, **sizes)
 
 
-def _from_trace(record: str) -> Matmul | None:
+def _from_trace(record: str) -> Operation | None:
     """A field that has its default is left out."""
     layouts, compute = {found[0]: found[1:] for found in reversed(_LAYOUT.findall(record))}, _COMPUTE.search(record)
     if compute is None or not {"A", "B"} <= layouts.keys():
@@ -87,20 +90,20 @@ def _from_trace(record: str) -> Matmul | None:
         "the scales of blocks": "ScaleMode=" in compute[1],
         "the epilogue": words - {"BIAS", "RELU", "GELU"},
     }
-    operation = Matmul(
+    activation = next((word.lower() for word in ("RELU", "GELU") if word in words), None)
+    return logged(
+        Matmul,
         None,
-        types["dtype"],
+        Usage(row_strides={B: a[2], A: b[2]}, activation=activation),
         bias="BIAS" in words,
         batch=integers(count[1])[0] if count else 1,
-        out_dtype=types["out_dtype"],
-        activation=next((word.lower() for word in ("RELU", "GELU") if word in words), None),
-        leading=(a[2], b[2]),
         left_out=tuple(name for name, is_lost in lost.items() if is_lost),
+        **types,
+        **_row_major(a[first], b[not second], a[not first], first, second),
     )
-    return from_column_major(operation, a[first], b[not second], a[not first], first, second)
 
 
-def read(packed: str) -> Iterator[Matmul]:
+def read(packed: str) -> Iterator[Operation]:
     yield from map(_from_message, _MESSAGE.finditer(packed))
     for found in _CALLED.finditer(packed):
         yield from filter(None, [_from_call(found, packed[found.end() : found.end() + _REACH].partition("Time:")[0])])

@@ -6,10 +6,13 @@ import functools
 import re
 from collections.abc import Iterator
 
+from minrepro.frameworks.building import Direction
+from minrepro.logs.convolution import ConvolutionFacts
 from minrepro.logs.descriptors import Descriptor, dtype_named, with_descriptors
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.convolution import Direction, LoggedConvolution, paired
+from minrepro.logs.operation import Operation
 from minrepro.model.strides import Shape
+from minrepro.ops.windows import paired
 
 _BACKEND = re.compile(r"type=CUDNN_BACKEND_OPERATION_CONVOLUTION_(FORWARD|BACKWARD_DATA|BACKWARD_FILTER)_DESCRIPTOR:")
 _FUNCTION = re.compile(
@@ -36,7 +39,7 @@ def _descriptor(fields: dict[str, str]) -> Descriptor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _operation(kind: str | None, record: str) -> LoggedConvolution | None:
+def _operation(kind: str | None, record: str) -> ConvolutionFacts | None:
     """Without the heading that gives its `kind`, the name of the result tells the pass."""
     _, *parts = _SECTION.split(record)
     names = parts[::2]
@@ -51,7 +54,7 @@ def _operation(kind: str | None, record: str) -> LoggedConvolution | None:
         return None
     conv = sections.get("conv", {})
     mode = re.match(r"CUDNN_ACTIVATION_([A-Z]+)\(", sections.get("activation", {}).get("mode", ""))
-    operation = LoggedConvolution(
+    operation = ConvolutionFacts(
         None,
         direction,
         stride=_numbers(conv, "strideA", "filterStrideA"),
@@ -79,10 +82,14 @@ def _headless(packed: str) -> str | None:
     return record if "convDesc:" in record else None
 
 
-def read(packed: str) -> Iterator[LoggedConvolution]:
+def _facts(packed: str) -> Iterator[ConvolutionFacts]:
     if (record := _headless(packed)) and (operation := _operation(None, record)):
         yield operation
     for pattern in (_FUNCTION, _BACKEND):
         for start in pattern.finditer(packed):
             if operation := _operation(start[1], _record(packed, start.end())):
                 yield operation
+
+
+def read(packed: str) -> Iterator[Operation]:
+    return (facts.operation() for facts in dict.fromkeys(_facts(packed)))

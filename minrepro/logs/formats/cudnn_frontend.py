@@ -9,12 +9,15 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+from minrepro.frameworks.building import Direction, Usage
+from minrepro.logs.attention import LENGTH_FIRST, attention_sizes
+from minrepro.logs.convolution import ConvolutionFacts
 from minrepro.logs.descriptors import Descriptor, dtype_named, with_descriptors
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.attention import Attention
-from minrepro.logs.operations.base import Operation
-from minrepro.logs.operations.convolution import Direction, LoggedConvolution, paired
+from minrepro.logs.operation import Operation, logged
 from minrepro.model.strides import Shape
+from minrepro.ops.attention import Attention
+from minrepro.ops.windows import paired
 
 _LIST = r"\[([-0-9,]{0,200})\]"
 _ITEM = re.compile(
@@ -36,10 +39,10 @@ _TAG_REACH = 3000
 _GRAPH_REACH = 1 << 16
 
 
-def _built(tensors: dict[str, Descriptor], text: str) -> LoggedConvolution:
+def _built(tensors: dict[str, Descriptor], text: str) -> ConvolutionFacts:
     window = {name: integers(numbers) for name, numbers in reversed(_WINDOW.findall(text[:400]))}
     tag = _TAG.search(text)
-    operation = LoggedConvolution(
+    operation = ConvolutionFacts(
         None,
         _PASSES[tag[1] or tag[2]] if tag else None,
         stride=window.get("Stride"),
@@ -50,7 +53,7 @@ def _built(tensors: dict[str, Descriptor], text: str) -> LoggedConvolution:
     return with_descriptors(operation, *(tensors.get(role, Descriptor()) for role in "xwy"))
 
 
-def _from_descriptors(packed: str) -> Iterator[LoggedConvolution]:
+def _from_descriptors(packed: str) -> Iterator[ConvolutionFacts]:
     tensors: dict[str, Descriptor] = {}
     for item in _ITEM.finditer(packed):
         if item["id"] is None:
@@ -85,7 +88,7 @@ def _probability(value: object) -> float:
     return round(float(number), 6) if isinstance(number, int | float) and 0 <= number <= 1 else 0.0
 
 
-def _attention(graph: dict[str, Any], node: dict[str, Any]) -> Attention:
+def _attention(graph: dict[str, Any], node: dict[str, Any]) -> Operation:
     q, k, v, bias = (_descriptor(graph, node, role) for role in ("Q", "K", "V", "Bias"))
     inputs, window = dict(node["inputs"]), node.get("left_bound") or node.get("sliding_window_length")
     lost = {
@@ -94,19 +97,26 @@ def _attention(graph: dict[str, Any], node: dict[str, Any]) -> Attention:
         "the mask's alignment at the bottom right": node.get("causal_mask_bottom_right")
         or node.get("diagonal_alignment") == "BOTTOM_RIGHT",
     }
-    return Attention(
-        None,
+    is_length_first = len(strides := q.strides or ()) == 4 and strides[1] < strides[2]
+    usage = Usage(
         "backward" if "BWD" in node["tag"] else "forward",
-        q.dtype,
+        orders=LENGTH_FIRST if is_length_first else {},
+        shapes={"mask": bias.shape} if bias.shape and min(bias.shape) > 0 else {},
+    )
+    return logged(
+        Attention,
+        None,
+        usage,
+        knows_pass=True,
+        dtype=q.dtype,
         bias=inputs.get("Bias") is not None,
         causal=bool(node.get("causal_mask") or node.get("causal_mask_bottom_right")) or node.get("right_bound") == 0,
         dropout=_probability(node.get("dropout_probability")),
         padded=bool(node.get("padding_mask")),
-        window=window if type(window) is int and window > 0 else None,
-        bias_shape=bias.shape if bias.shape and min(bias.shape) > 0 else None,
-        is_length_first=len(strides := q.strides or ()) == 4 and strides[1] < strides[2],
+        window=window if type(window) is int else None,
         left_out=tuple(name for name, is_lost in lost.items() if is_lost),
-    ).with_shapes(q.shape, k.shape, v.shape)
+        **attention_sizes(q.shape, k.shape, v.shape),
+    )
 
 
 def _from_node(graph: dict[str, Any], node: dict[str, Any]) -> Operation:
@@ -115,10 +125,10 @@ def _from_node(graph: dict[str, Any], node: dict[str, Any]) -> Operation:
     low, high = (_numbers(node.get(name, node.get("padding"))) for name in ("pre_padding", "post_padding"))
     stride, dilation = _numbers(node.get("stride")), _numbers(node.get("dilation"))
     others = ("the other ops of its graph",) if len(graph["nodes"]) > 1 else ()
-    operation = LoggedConvolution(
+    operation = ConvolutionFacts(
         None, _PASSES[node["tag"]], stride=stride, padding=paired(low, high), dilation=dilation, left_out=others
     )
-    return with_descriptors(operation, *(_descriptor(graph, node, role) for role in "XWY"))
+    return with_descriptors(operation, *(_descriptor(graph, node, role) for role in "XWY")).operation()
 
 
 def _from_graphs(packed: str) -> Iterator[Operation]:
@@ -131,5 +141,5 @@ def _from_graphs(packed: str) -> Iterator[Operation]:
 
 
 def read(packed: str) -> Iterator[Operation]:
-    yield from _from_descriptors(packed)
+    yield from (facts.operation() for facts in dict.fromkeys(_from_descriptors(packed)))
     yield from _from_graphs(packed)

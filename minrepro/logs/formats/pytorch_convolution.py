@@ -6,11 +6,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from minrepro.frameworks.building import Direction
+from minrepro.logs.convolution import ConvolutionFacts
 from minrepro.logs.descriptors import Descriptor, dtype_named, with_descriptors
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.convolution import Direction, LoggedConvolution, paired
+from minrepro.logs.operation import Operation
 from minrepro.model.literals import Value
 from minrepro.model.strides import Shape, channels_last_order, dense_strides
+from minrepro.ops.windows import paired
 
 _START = re.compile(r"ConvolutionParams(?=memory_format=|data_type=)")
 _DESCRIPTOR = re.compile(
@@ -39,7 +42,7 @@ def _settings(text: str, is_benchmarked: bool) -> dict[str, Value]:
     return settings | ({"cudnn.allow_tf32": False} if re.search(r"(?<!matmul\.)allow_tf32=[fF]alse", text) else {})
 
 
-def _operation(dump: str, is_benchmarked: bool) -> LoggedConvolution:
+def _operation(dump: str, is_benchmarked: bool) -> ConvolutionFacts:
     tensors: dict[str, Descriptor] = {}
     for role, dtype, form, rank, sizes, strides in _DESCRIPTOR.findall(dump):
         shape = integers(sizes) if sizes.count(",") == int(rank) else None
@@ -54,7 +57,7 @@ def _operation(dump: str, is_benchmarked: bool) -> LoggedConvolution:
     spatial = spatial or sum(step > 0 for step in numbers("stride") or ())
     padding, stride, dilation = ((numbers(name) or ())[:spatial] or None for name in ("padding", "stride", "dilation"))
     groups, dtype_found = re.search(r"groups=([0-9]+)[a-z]", dump), re.search(r"data_type=(\w{1,40})", dump)
-    operation = LoggedConvolution(
+    operation = ConvolutionFacts(
         "torch",
         next((direction for direction, pattern in _PASSES.items() if re.search(pattern, dump)), None),
         dtype_named(dtype_found[1] if dtype_found else None),
@@ -67,12 +70,12 @@ def _operation(dump: str, is_benchmarked: bool) -> LoggedConvolution:
     return with_descriptors(operation, *(tensors.get(role, Descriptor()) for role in ("input", "weight", "output")))
 
 
-def _from_snippet(found: re.Match[str], settings: dict[str, Value]) -> LoggedConvolution:
+def _from_snippet(found: re.Match[str], settings: dict[str, Value]) -> ConvolutionFacts:
     """It runs all three passes, and so does not tell which one failed."""
     sizes, dtype, channels_last, filters, *window = found.groups()
     x = integers(sizes)
     kernel, padding, stride, dilation, groups = (integers(text) if text else None for text in window)
-    operation = LoggedConvolution(
+    operation = ConvolutionFacts(
         "torch",
         dtype=dtype_named(dtype.upper()),
         kernel=kernel,
@@ -86,7 +89,7 @@ def _from_snippet(found: re.Match[str], settings: dict[str, Value]) -> LoggedCon
     return replace(operation.with_shapes(x, None, None), out_channels=integers(filters)[0])
 
 
-def read(packed: str) -> Iterator[LoggedConvolution]:
+def _facts(packed: str) -> Iterator[ConvolutionFacts]:
     is_benchmarked = "cudnn.benchmark=True" in packed
     starts = [found.end() for found in _START.finditer(packed)]
     # A paste may begin in the middle of a dump.
@@ -97,3 +100,7 @@ def read(packed: str) -> Iterator[LoggedConvolution]:
     for found in _SNIPPET.finditer(packed):
         flags = packed[max(found.start() - _FLAGS_REACH, 0) : found.start()]
         yield _from_snippet(found, _settings(flags, is_benchmarked))
+
+
+def read(packed: str) -> Iterator[Operation]:
+    return (facts.operation() for facts in dict.fromkeys(_facts(packed)))

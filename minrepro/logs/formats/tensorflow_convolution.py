@@ -6,10 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from minrepro.frameworks.building import Direction
+from minrepro.logs.convolution import ConvolutionFacts
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.convolution import Direction, LoggedConvolution, paired
+from minrepro.logs.operation import Operation
 from minrepro.logs.tensorflow_nodes import DTYPES
 from minrepro.model.strides import Shape
+from minrepro.ops.windows import paired
 
 _OP = r"(_FusedConv2D|Conv[23]D|DepthwiseConv2dNative)(BackpropInput|BackpropFilter|)(?:V2)?"
 _NODE = re.compile(rf"={_OP}\[((?:[^\[\]]|\[(?:[^\[\]]|\[[^\[\]]{{0,99}}\]){{0,200}}\]){{0,600}})(\]?)")
@@ -32,7 +35,7 @@ def _layouts(rank: int, channels_first: bool) -> tuple[str, str, str]:
     return image, f"{digits}io", image
 
 
-def _from_node(node: re.Match[str]) -> LoggedConvolution:
+def _from_node(node: re.Match[str]) -> ConvolutionFacts:
     op, gradient, attributes, is_whole = node.groups()
     rank, channels_first = 3 if "3D" in op else 2, re.search(r'data_format="*NC', attributes) is not None
 
@@ -44,7 +47,7 @@ def _from_node(node: re.Match[str]) -> LoggedConvolution:
     mode = re.search(r'padding="*(SAME|VALID)', attributes)
     pads = (0, 0) * rank if mode else spatial("explicit_paddings", 2)
     fused = re.search(r'fused_ops=\["*BiasAdd"*(?:,"*(\w+))?', attributes)
-    return LoggedConvolution(
+    return ConvolutionFacts(
         "tensorflow",
         _PASSES[gradient],
         DTYPES.get(dtype[1]) if dtype else None,
@@ -57,7 +60,7 @@ def _from_node(node: re.Match[str]) -> LoggedConvolution:
     )
 
 
-def _with_shapes(operation: LoggedConvolution, image: str, kernel: str | None, is_depthwise: bool) -> LoggedConvolution:
+def _with_shapes(operation: ConvolutionFacts, image: str, kernel: str | None, is_depthwise: bool) -> ConvolutionFacts:
     x, w = (integers(text.replace("?", "0")) for text in (image, kernel or ""))
     if len(x) not in (4, 5) or len(w) not in (0, len(x)) or not (w or operation.layouts):
         return operation
@@ -74,7 +77,7 @@ def _with_shapes(operation: LoggedConvolution, image: str, kernel: str | None, i
     return replace(operation, layouts=operation.layouts or _layouts(len(x) - 2, channels_first))
 
 
-def _from_autotuner(found: re.Match[str]) -> LoggedConvolution:
+def _from_autotuner(found: re.Match[str]) -> ConvolutionFacts:
     """Read a `ConvParametersProto`. It repeats a field for each axis, and does not name the pass."""
     given: dict[str, Shape] = {}
     for name, number in re.findall(r"([a-z_]+):([0-9]+)", found[0].partition("device_identifier")[0]):
@@ -85,7 +88,7 @@ def _from_autotuner(found: re.Match[str]) -> LoggedConvolution:
     rank, fusion = len(given.get("in", ())), found["fusion"]
     pads = given.get("padding", ())
     activation = re.search(r"activation_mode:k(Relu6|Relu|Elu|LeakyRelu)", fusion or "")
-    return LoggedConvolution(
+    return ConvolutionFacts(
         "tensorflow",
         None if fusion is None else "forward",
         DTYPES.get(found["dtype"]),
@@ -105,7 +108,7 @@ def _from_autotuner(found: re.Match[str]) -> LoggedConvolution:
     )
 
 
-def read(packed: str) -> Iterator[LoggedConvolution]:
+def _facts(packed: str) -> Iterator[ConvolutionFacts]:
     yield from (_from_autotuner(found) for found in _AUTOTUNED.finditer(packed) if "in:" in found[0])
     explained = set()
     launches = list(_LAUNCH.finditer(packed))
@@ -122,9 +125,13 @@ def read(packed: str) -> Iterator[LoggedConvolution]:
                 else ("BackpropFilter" if "BackwardFilter" in before else "")
             )
             direction = _PASSES[gradient] if "launchfailure" in before else None
-            yield _with_shapes(LoggedConvolution("tensorflow", direction), launch[1], launch[2], is_depthwise=False)
+            yield _with_shapes(ConvolutionFacts("tensorflow", direction), launch[1], launch[2], is_depthwise=False)
     for node in _NODE.finditer(packed):
         if node.start() not in explained:
             shapes = None if node[2] else _INFERRED.match(packed, node.end())
             operation = _from_node(node)
             yield _with_shapes(operation, shapes[1], shapes[2], "Depthwise" in node[1]) if shapes else operation
+
+
+def read(packed: str) -> Iterator[Operation]:
+    return (facts.operation() for facts in dict.fromkeys(_facts(packed)))

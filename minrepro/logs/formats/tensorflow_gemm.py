@@ -6,9 +6,10 @@ import re
 from collections.abc import Iterator
 
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.matmul import Matmul
+from minrepro.logs.operation import Operation, logged
 from minrepro.logs.tensorflow_nodes import Node
 from minrepro.model.strides import Shape
+from minrepro.ops.matmul import Matmul
 
 _SHAPE = r"[\[(]([0-9,]{1,200})[\])]"
 _MESSAGE = re.compile(
@@ -27,18 +28,20 @@ def _last_number(text: str, known: set[int]) -> int:
     return next((number for number in prefixes if number in known), integers(text[:18])[0])
 
 
-def read(packed: str) -> Iterator[Matmul]:
+def read(packed: str) -> Iterator[Operation]:
     for found in _MESSAGE.finditer(packed):
         node, a, b = Node.after(packed, found.end()), integers(found[3] or ""), integers(found[4] or "")
         rows, columns = integers(f"{found[5]} {found[6]}")
         inner = _last_number(found[7], {*a, *b})
-        yield Matmul(
+        yield logged(
+            Matmul,
             "tensorflow",
-            node.dtype or ("float32" if found[1] == "S" else None),
-            rows,
-            inner,
-            columns,
-            _is_transposed(a, (rows, inner), node.flag("transpose_a", "adj_x")),
-            _is_transposed(b, (inner, columns), node.flag("transpose_b", "adj_y")),
+            dtype=node.dtype or ("float32" if found[1] == "S" else None),
+            rows=rows,
+            inner=inner,
+            columns=columns,
+            transpose_a=_is_transposed(a, (rows, inner), node.flag("transpose_a", "adj_x")),
+            transpose_b=_is_transposed(b, (inner, columns), node.flag("transpose_b", "adj_y")),
+            bias=False,
             batch=_last_number(found[8], {*a[:1], *b[:1]}) if found[8] else None if found[2] else 1,
         )

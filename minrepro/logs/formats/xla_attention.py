@@ -5,10 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from minrepro.frameworks.building import Usage
+from minrepro.logs.attention import LENGTH_FIRST, attention_sizes
 from minrepro.logs.hlo import CustomCall, custom_calls
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.attention import Attention
+from minrepro.logs.operation import Operation, logged
 from minrepro.model.strides import Shape
+from minrepro.ops.attention import Attention
 
 _SCORES = re.compile(r'"intermediate_tensor_shape"+:\{[^{}]{0,100}?"dimensions"+:(\[[^\[\]]{0,200}\])')
 # Of the product whose left operand is the query, or has its layout.
@@ -23,7 +26,7 @@ def _is_length_first(call: CustomCall, query: Shape | None, scores: Shape) -> bo
     return not query or query[:3] != scores[:3]  # JAX's public function has no other layout
 
 
-def _operation(call: CustomCall) -> Attention:
+def _operation(call: CustomCall) -> Operation:
     is_backward = "Backward" in call.target
     arrays = [array if array and len(array.shape) == 4 else None for array in (*call.operands, None, None, None)[:3]]
     scores = integers(found[1]) if (found := _SCORES.search(call.config)) else ()
@@ -39,19 +42,24 @@ def _operation(call: CustomCall) -> Attention:
     has_rate = rate is not None and re.fullmatch(r"0(\.[0-9]+)?|1", rate)
     bias = call.operands[5 if is_backward else 3 :][:1] if "Bias" in call.target else []
     window = integers(call.setting("sliding_window_length") or "")
-    return Attention(
+    shapes_of_bias = [array.shape for array in bias if array and len(array.shape) == 4 and not is_backward]
+    usage = Usage(
+        "backward" if is_backward else "forward", orders=LENGTH_FIRST, shapes=dict(zip(["mask"], shapes_of_bias))
+    )
+    return logged(
+        Attention,
         "jax",
-        "backward" if is_backward else "forward",
-        next((array.dtype for array in (*arrays, *results) if array), None),
+        usage,
+        knows_pass=True,
+        dtype=next((array.dtype for array in (*arrays, *results) if array), None),
         bias="Bias" in call.target,
         causal=None if mask is None else "CAUSAL" in mask,
         dropout=round(float(rate or 0), 6) if has_rate else None if "Dropout" in call.target else 0.0,
         padded="PADDING" in (mask or ""),
         window=next((size for size in window if size > 0), None),
-        bias_shape=next((array.shape for array in bias if array and len(array.shape) == 4 and not is_backward), None),
-        is_length_first=True,
-    ).with_shapes(*shapes)
+        **attention_sizes(*shapes),
+    )
 
 
-def read(packed: str) -> Iterator[Attention]:
+def read(packed: str) -> Iterator[Operation]:
     return map(_operation, custom_calls(packed, r"__cudnn\$f(?:mha|hma)\w{0,60}"))

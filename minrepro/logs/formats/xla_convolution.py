@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
+from minrepro.frameworks.building import Direction
+from minrepro.logs.convolution import PASSES, ConvolutionFacts
 from minrepro.logs.hlo import ARRAY, CONFIG_REACH, DTYPES, OPERAND, Array, Dump
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.convolution import PASSES, Direction, LoggedConvolution, paired
+from minrepro.logs.operation import Operation
+from minrepro.ops.windows import paired
 
 _START = re.compile(r"custom-call\(|window=\{(?<!\),window=\{)")
 _RESULT = re.compile(rf"\({ARRAY},(?:f32\[\],){{0,4}}u8\[[0-9]{{1,20}}\](?:\{{0\}})?\)$")
@@ -38,7 +41,7 @@ _ACTIVATIONS = {"kSigmoid": "sigmoid", "kRelu": "relu", "kRelu6": "relu6", "kTan
 _ACTIVATIONS |= {"kLeakyRelu": "leaky_relu", "1": "sigmoid", "2": "relu", "3": "relu6", "5": "tanh", "7": "elu"}
 
 
-def _with_window(operation: LoggedConvolution, window: str) -> LoggedConvolution:
+def _with_window(operation: ConvolutionFacts, window: str) -> ConvolutionFacts:
     given = {name: integers(text) for name, text in _WINDOW.findall(window)}
     # A default is left out of the text, so it is known only if the text is whole.
     ones = (1,) * len(given["size"]) if window.endswith("}") and "size" in given else None
@@ -54,7 +57,7 @@ def _with_window(operation: LoggedConvolution, window: str) -> LoggedConvolution
     )
 
 
-def _with_attributes(operation: LoggedConvolution, call: re.Match[str]) -> LoggedConvolution:
+def _with_attributes(operation: ConvolutionFacts, call: re.Match[str]) -> ConvolutionFacts:
     precisions = (call["precision"] or "").lower().split(",")
     batch_groups = integers(call["batch_groups"] or "1")[0]
     others = set(re.findall(r"([a-z_]+)=", re.sub(r"\{.*?\}", "", call["others"]))) - _REMARKS
@@ -66,7 +69,7 @@ def _with_attributes(operation: LoggedConvolution, call: re.Match[str]) -> Logge
     )
 
 
-def _with_fusion(operation: LoggedConvolution, config: str) -> LoggedConvolution:
+def _with_fusion(operation: ConvolutionFacts, config: str) -> ConvolutionFacts:
     scale, side = (re.search(name + _NUMBER, config) for name in ("conv_result_scale", "side_input_scale"))
     mode = re.search(r'activation_mode"*:"*(\w{1,20})["},]', config)
     return replace(
@@ -85,8 +88,8 @@ def _labels(call: re.Match[str]) -> tuple[str, str, str] | None:
 
 
 def _placed(
-    base: LoggedConvolution, direction: Direction, labels: tuple[str, str, str] | None, arrays: list[Array | None]
-) -> tuple[LoggedConvolution, bool]:
+    base: ConvolutionFacts, direction: Direction, labels: tuple[str, str, str] | None, arrays: list[Array | None]
+) -> tuple[ConvolutionFacts, bool]:
     """Return the operation if its two operands and result are those of this pass, and whether they then agree."""
     order = {"forward": (0, 1, 2), "input_grad": (2, 1, 0), "weight_grad": (0, 2, 1)}[direction]
     placed = [arrays[index] for index in order]
@@ -111,14 +114,14 @@ def _placed(
     return operation, all(checks)
 
 
-def _agreed(operations: list[LoggedConvolution]) -> LoggedConvolution:
+def _agreed(operations: list[ConvolutionFacts]) -> ConvolutionFacts:
     first = operations[0]
     names = (field.name for field in fields(first))
     open_: dict[str, Any] = {n: None for n in names if any(getattr(o, n) != getattr(first, n) for o in operations)}
     return replace(first, **open_)
 
 
-def _operation(before: str, record: str, dump: Dump, position: int) -> LoggedConvolution | None:
+def _operation(before: str, record: str, dump: Dump, position: int) -> ConvolutionFacts | None:
     call, result, name = _CALL.match(record), _RESULT.search(before), _NAME.search(before)
     if call is None:
         return None
@@ -129,7 +132,7 @@ def _operation(before: str, record: str, dump: Dump, position: int) -> LoggedCon
     known = [each for word, each in _TARGETS.items() if word in target] or ([_NAMES[name[1]]] if name else [])
     operands = [found for found in OPERAND.findall(call["operands"] or "") if any(found)]
     groups = integers(call["groups"])[0] if call["groups"] else 1 if target else None
-    base = _with_attributes(LoggedConvolution("jax", groups=groups), call)
+    base = _with_attributes(ConvolutionFacts("jax", groups=groups), call)
     if "Graph" in target:
         base = replace(base, left_out=(*base.left_out, "the ops of its cuDNN graph"))
     is_fused = "BiasActivation" in target or (not target and len(operands) > 2 and call["window"] is not None)
@@ -139,13 +142,13 @@ def _operation(before: str, record: str, dump: Dump, position: int) -> LoggedCon
 
 
 def _with_arrays(
-    base: LoggedConvolution,
+    base: ConvolutionFacts,
     call: re.Match[str],
     output: Array | None,
     passes: Sequence[Direction],
     dump: Dump,
     position: int,
-) -> LoggedConvolution:
+) -> ConvolutionFacts:
     operands = [found for found in OPERAND.findall(call["operands"] or "") if any(found)]
 
     def arrays(after: bool | None) -> list[Array | None]:
@@ -165,7 +168,7 @@ def _with_arrays(
     return _agreed([operation for operation, _ in readings])
 
 
-def _fused(found: re.Match[str], packed: str, dump: Dump) -> LoggedConvolution | None:
+def _fused(found: re.Match[str], packed: str, dump: Dump) -> ConvolutionFacts | None:
     """An HLO convolution says all that it does, so whichever pass it serves, it is rebuilt as a forward one."""
     record = packed[found.end() : found.end() + CONFIG_REACH]
     if (call := _CALL.match(record)) is None or not call["window"]:
@@ -173,7 +176,7 @@ def _fused(found: re.Match[str], packed: str, dump: Dump) -> LoggedConvolution |
     is_root = "ROOT" in re.split(r"[)}]", packed[max(found.start() - 200, 0) : found.start()])[-1]
     rest = "" if is_root else record[call.end() :]
     ops = tuple(_INSTRUCTION.findall(rest[: root.end()] if (root := re.search(r"ROOT.{0,300}?\(", rest)) else ""))
-    base = LoggedConvolution(
+    base = ConvolutionFacts(
         "jax", groups=integers(call["groups"] or "1")[0] if call["y"] else None, fused_ops=ops or None
     )
     base = replace(
@@ -186,7 +189,7 @@ def _fused(found: re.Match[str], packed: str, dump: Dump) -> LoggedConvolution |
     return _with_arrays(base, call, Array(DTYPES[found[1]], integers(found[2])), ["forward"], dump, found.start())
 
 
-def read(packed: str) -> Iterator[LoggedConvolution]:
+def _facts(packed: str) -> Iterator[ConvolutionFacts]:
     if "__cudnn$fusion" in packed:
         dump = Dump(packed)
         yield from filter(None, (_fused(found, packed, dump) for found in _CONVOLUTION.finditer(packed)))
@@ -200,3 +203,7 @@ def read(packed: str) -> Iterator[LoggedConvolution]:
         before, record = packed[max(previous, start - 300) : start], packed[start : min(end, start + CONFIG_REACH)]
         if operation := _operation(before, record, dump, start):
             yield operation
+
+
+def read(packed: str) -> Iterator[Operation]:
+    return (facts.operation() for facts in dict.fromkeys(_facts(packed)))

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from minrepro.frameworks.building import Usage
 from minrepro.logs.hlo import CustomCall, custom_calls
 from minrepro.logs.limits import integers
-from minrepro.logs.operations.matmul import Matmul
+from minrepro.logs.operation import Operation, logged
+from minrepro.ops.matmul import Matmul
 
 
 def _sizes(call: CustomCall, index: int, side: str) -> tuple[int | None, int | None, int | None, bool | None]:
@@ -22,7 +24,7 @@ def _sizes(call: CustomCall, index: int, side: str) -> tuple[int | None, int | N
     return lead, free, inner, (min(axes[1], default=0) > max(own) if own else side == "lhs")
 
 
-def read(packed: str) -> Iterator[Matmul]:
+def read(packed: str) -> Iterator[Operation]:
     for call in custom_calls(packed, r"__cublas\$(?:gemm|lt\$matmul(?:\$f8)?)"):
         (batch, rows, inner, a_last), (_, columns, _, b_last) = _sizes(call, 0, "lhs"), _sizes(call, 1, "rhs")
         dtype = next((array.dtype for array in call.operands[:1] if array), None)
@@ -34,18 +36,19 @@ def read(packed: str) -> Iterator[Matmul]:
             "the epilogue": words - {"BIAS", "RELU", "GELU"},
             "the dot algorithm": call.setting("algorithm") not in (None, "ALG_UNSET"),
         }
-        yield Matmul(
+        yield logged(
+            Matmul,
             "jax",
-            dtype,
-            rows,
-            inner,
-            columns,
-            None if a_last is None else not a_last,
-            b_last,
-            "BIAS" in words,
-            batch,
+            Usage(activation=next((word.lower() for word in ("RELU", "GELU") if word in words), None)),
+            dtype=dtype,
+            batch=batch,
+            rows=rows,
+            inner=inner,
+            columns=columns,
+            transpose_a=None if a_last is None else not a_last,
+            transpose_b=b_last,
+            bias="BIAS" in words,
             out_dtype=next((result.dtype for result in call.results[:1] if dtype and result.dtype != dtype), None),
-            activation=next((word.lower() for word in ("RELU", "GELU") if word in words), None),
             precision=next((word for word in ("highest", "high") if word in precisions), None),
             left_out=tuple(name for name, is_lost in lost.items() if is_lost),
         )

@@ -43,7 +43,7 @@ def all_size_parameters(program: Program, rules: Rules) -> Iterator[SizeParamete
             by_target.setdefault(call.target, []).append(index)
     ruled = [parameters for indices in by_target.values() for parameters in _in_step(program, rules, indices)]
     yield from ruled
-    if not ruled or len(by_target) > 1:
+    if not ruled or len(by_target) > 1 or not ruled[0].is_complete:
         yield from (slot_parameters(program, grouping) for grouping in GROUPINGS)
 
 

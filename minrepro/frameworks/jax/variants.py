@@ -1,0 +1,87 @@
+"""Other ways to run JAX's calls, the most telling first."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from minrepro.frameworks.variants import batch_splits, in_float32, on_gpu, with_settings, without_region
+from minrepro.model.program import Arg, Program, Region
+from minrepro.model.variant import Variant
+
+LOOP = Region("scan")
+UNROLLED = Arg.option("unroll", True)
+_NO_AUTOTUNING = "--xla_gpu_autotune_level=0"
+
+
+def without_cudnn(program: Program) -> Program:
+    calls = (c.with_values(implementation="xla") if c.get("implementation") == "cudnn" else c for c in program.calls)
+    return replace(program, calls=tuple(calls))
+
+
+def _without_autotuning(program: Program) -> Program:
+    flags = dict.fromkeys([*program.env.get("XLA_FLAGS", "").split(), _NO_AUTOTUNING])
+    return replace(program, env={**program.env, "XLA_FLAGS": " ".join(flags)})
+
+
+def _at_default_precision(program: Program) -> Program:
+    return replace(program, calls=tuple(call.without("precision") for call in program.calls))
+
+
+def _unrolled(program: Program) -> Program:
+    def unrolled(region: Region) -> Region:
+        return replace(region, options=(UNROLLED,)) if region.kind == LOOP.kind else region
+
+    return replace(program, calls=tuple(replace(c, regions=tuple(map(unrolled, c.regions))) for c in program.calls))
+
+
+_ATTENTION = Variant(
+    name="with XLA's attention in place of cuDNN's",
+    advice='implementation="xla"',
+    rewrite=without_cudnn,
+    respells_call=True,
+)
+# These change only what is compiled, so they cannot help with an error that comes while tracing.
+_OF_THE_COMPILER = [
+    without_region(
+        "jit",
+        name="without jax.jit",
+        advice="leave this part out of jax.jit",
+        applies=lambda program: len(program.calls) > 1,  # one op is compiled either way
+    ),
+    Variant(
+        name=f"with XLA_FLAGS={_NO_AUTOTUNING}",
+        advice=f"XLA_FLAGS={_NO_AUTOTUNING}",
+        applies=on_gpu,
+        rewrite=_without_autotuning,
+    ),
+    Variant(
+        name="at the highest precision",
+        advice="compute this call at the highest precision",
+        applies=on_gpu,
+        rewrite=with_settings({"jax_default_matmul_precision": "highest"}),
+        context='with jax.default_matmul_precision("highest")',
+        switch='jax.config.update("jax_default_matmul_precision", "highest")',
+    ),
+    Variant(
+        name="at the default precision",
+        advice="leave out `precision`",
+        rewrite=_at_default_precision,
+        respells_call=True,
+        is_same_call=False,
+        keeps_result=False,
+    ),
+    Variant(
+        name="with the loop unrolled",
+        advice="unroll the loop",
+        rewrite=_unrolled,
+        switch="jax.lax.scan(..., unroll=True)  # in Flax, nn.scan(..., unroll=length)",
+        is_same_call=False,
+    ),
+]
+
+
+def variants(batched: Callable[[Program], list[str]], phase: str | None) -> list[Variant]:
+    split = "[{tensor}[i : i + {size}] for i in range(0, len({tensor}), {size})]"
+    splits = batch_splits(batched, split, joined="jnp.concatenate({})")
+    return [_ATTENTION, *(_OF_THE_COMPILER if phase != "trace" else ()), *in_float32("{}.astype(jnp.float32)"), *splits]

@@ -1,0 +1,59 @@
+"""What the hook that saw a failure has added to it. Each kind of finding has a type of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from minrepro.model.program import Check
+from minrepro.model.strides import Shape
+from minrepro.probe.protocol import TimedCall
+
+
+class ErrorDetails(msgspec.Struct, frozen=True, tag="error"):
+    """Of an exception, a crash, a hang or a log line."""
+
+    was_caught: bool = False  # the script printed the error, went on, and exited with a failing status
+    is_batching: bool = False  # a DataLoader was making one batch of the samples
+    device_error: bool = False  # the device was lost with it
+    nodes: tuple[str, ...] = ()  # of a TensorFlow graph, that the message names
+    location: str | None = None  # where the user's code made that node
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How a tensor lay in memory."""
+
+    strides: Shape
+
+
+class WrongValue(msgspec.Struct, frozen=True, tag="wrong-value"):
+    """Of one call whose result is not finite, or differs from the CPU's."""
+
+    check: Check
+    gradient: Layout | None = None  # of the gradient that reached the call, if its backward pass is what is wrong
+
+
+class WrongGraph(msgspec.Struct, frozen=True, tag="wrong-graph"):
+    """Of a compiled graph whose result differs from the uncompiled one."""
+
+    check: Check
+    scales: dict[str, float] = {}  # the size of each argument's values, by its position
+
+
+class Timings(msgspec.Struct, frozen=True, tag="timings"):
+    """Of a step whose costliest calls were timed."""
+
+    timed: tuple[TimedCall, ...] = ()
+    step_seconds: float | None = None
+    is_step: bool = False  # or else the time is that of the whole run
+
+
+Details = ErrorDetails | WrongValue | WrongGraph | Timings
+_TAG_OF_KIND = {"nan": "wrong-value", "mismatch": "wrong-value", "miscompiled": "wrong-graph", "slow": "timings"}
+
+
+def tagged(failure_kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Return the JSON of details with its tag. The probe sends none, and neither did the first releases store one."""
+    usual = "wrong-value" if "check" in fields else "error"
+    return {"type": _TAG_OF_KIND.get(failure_kind, usual), **fields}
