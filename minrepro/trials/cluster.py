@@ -21,9 +21,8 @@ from minrepro.model.errors import UsageError
 from minrepro.model.script import Script
 from minrepro.trials.limits import IMPORT_TIMEOUT_S, POLL_S
 from minrepro.trials.local import LocalRunner
-from minrepro.trials.outcome import Isolation, Outcome, Runner
+from minrepro.trials.outcome import Hint, Isolation, Outcome, Runner
 from minrepro.trials.places import Place
-from minrepro.trials.prestart import Hint
 from minrepro.trials.room import Room
 from minrepro.trials.spread import RunnerLost, SpreadRunner
 

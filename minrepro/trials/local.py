@@ -18,10 +18,10 @@ from minrepro.trials.cold import FreshProcess, with_written_files
 from minrepro.trials.environment import ON_DEMAND, SHARING, for_ranks, recipient_environment
 from minrepro.trials.forks import ForkParent, ParentGone
 from minrepro.trials.limits import IMPORT_TIMEOUT_S, available_memory, default_jobs
-from minrepro.trials.outcome import Isolation, Outcome
+from minrepro.trials.outcome import Hint, Isolation, Outcome
 from minrepro.trials.places import Place
 from minrepro.trials.pool import ParentKey, WorkerPool
-from minrepro.trials.prestart import Hint, Prestart
+from minrepro.trials.prestart import Prestart
 from minrepro.trials.room import Room, TensorMemory
 
 _MEMORY_SHARE = 0.8  # of what is available, for all trials together

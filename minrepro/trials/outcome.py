@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import enum
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 from minrepro.model.budget import Budget
 from minrepro.model.failure import HANG, Failure, exit_failure, signal_failure
 from minrepro.model.messages import fatal_line, printable, unwrapped, with_kernel_assertion
 from minrepro.model.script import Script
 from minrepro.probe.layout import SCRIPT_NAME
-
-if TYPE_CHECKING:
-    from minrepro.trials.prestart import Hint
 
 _CHAIN = re.compile(r"\n\n(?:The above exception was the direct cause|During handling of the above exception).*\n\n")
 _RANK = re.compile(r"^\[rank\d+\]: ?", re.MULTILINE)  # torch puts it before a traceback, once there is a process group
@@ -90,6 +88,19 @@ class Outcome:
         if self.cut_off:
             return f"over the {self.cut_off} limit"
         return self.failures[0].title if self.failures else "passes"
+
+
+@dataclass(frozen=True)
+class Hint:
+    """Says which trials are likely to come."""
+
+    framework: str
+    env: Mapping[str, str] = field(default_factory=dict)  # what their scripts set
+    spare_workers: int = 0  # to keep with an open device, where trials use up workers or many run at once
+    fresh_runs: tuple[Mapping[str, str], ...] = ()  # for each run in a fresh process, what its script sets
+    open_device: str | None = None  # a statement with which those processes open the device while they wait
+    compiles_for: Literal["cpu", "gpu"] | None = None
+    drops_env: bool = False  # a script without the variables will be tried too
 
 
 class Runner(Protocol):

@@ -11,15 +11,15 @@ import re
 import tempfile
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 from minrepro.model.budget import Budget
 from minrepro.model.script import Script
 from minrepro.probe.layout import SCRIPT_NAME
 from minrepro.trials.cold import FreshProcess, with_written_files
 from minrepro.trials.limits import BYTES_PER_JOB, available_memory
+from minrepro.trials.outcome import Hint as Hint
 from minrepro.trials.outcome import Outcome
 from minrepro.trials.pool import ParentKey, WorkerPool
 
@@ -42,19 +42,6 @@ sys.modules["__main__"], main.__file__ = main, path
 exec(compile(open(path, "rb").read(), path, "exec"), vars(main))
 """
 _WAITING_FRAME = re.compile(r'^  File "<string>", line \d+,? in <module>\n(    .*\n)*', re.MULTILINE)
-
-
-@dataclass(frozen=True)
-class Hint:
-    """Says which trials are likely to come."""
-
-    framework: str
-    env: Mapping[str, str] = field(default_factory=dict)  # what their scripts set
-    spare_workers: int = 0  # to keep with an open device, where trials use up workers or many run at once
-    fresh_runs: tuple[Mapping[str, str], ...] = ()  # for each run in a fresh process, what its script sets
-    open_device: str | None = None  # a statement with which those processes open the device while they wait
-    compiles_for: Literal["cpu", "gpu"] | None = None
-    drops_env: bool = False  # a script without the variables will be tried too
 
 
 class HeadStart:

@@ -12,8 +12,7 @@ from minrepro.model.budget import Budget
 from minrepro.model.errors import UsageError
 from minrepro.model.script import Script
 from minrepro.trials.limits import POLL_S
-from minrepro.trials.outcome import Isolation, Outcome, Runner
-from minrepro.trials.prestart import Hint
+from minrepro.trials.outcome import Hint, Isolation, Outcome, Runner
 
 _REST_S = 20.0
 _PATIENCE_S = 300.0

@@ -9,9 +9,8 @@ from minrepro.model.budget import Budget
 from minrepro.model.script import Script
 from minrepro.trials import local, prestart
 from minrepro.trials.environment import SHARING
-from minrepro.trials.outcome import Isolation
+from minrepro.trials.outcome import Hint, Isolation
 from minrepro.trials.places import Place
-from minrepro.trials.prestart import Hint
 from minrepro.trials.spread import SpreadRunner
 
 

@@ -11,9 +11,8 @@ from minrepro.model.budget import Budget
 from minrepro.model.script import Script
 from minrepro.trials import cgroups
 from minrepro.trials.local import LocalRunner
-from minrepro.trials.outcome import Isolation
+from minrepro.trials.outcome import Hint, Isolation
 from minrepro.trials.places import Place
-from minrepro.trials.prestart import Hint
 from minrepro.trials.room import Room, TensorMemory
 
 

@@ -6,12 +6,14 @@ import contextlib
 import enum
 import functools
 import inspect
+import json
 from typing import Any, Sequence
 
 import jax
 import numpy as np
 from jax._src import core
 
+from ..journal import KEPT_FILES, Template
 from ..locations import format_line, is_users
 from ..protocol import TensorDescription
 
@@ -139,3 +141,14 @@ def _public_signature(name: str) -> dict[str, Any] | None:
                 "defaults": {p.name: Encoder().value(p.default) for p in parameters if p.default is not p.empty},
             }
     return None
+
+
+class Graph:
+    """One computation, encoded once and written again whenever the journal has made room."""
+
+    def __init__(self, key: str, content: dict[str, Any], jaxpr: Any) -> None:
+        self.key = key
+        self.text = json.dumps(content).encode()
+        self.jaxpr = jaxpr  # kept only by the modes that evaluate it
+        self.kept_at = -KEPT_FILES["graph"]
+        self.templates: dict[str, Template] = {}

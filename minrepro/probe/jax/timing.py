@@ -11,17 +11,15 @@ import math
 import time
 import timeit
 from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import Any, Callable, Iterator
 
 import jax
 
+from ..journal import Journal
 from ..profile import report
 from ..protocol import TimedCall
 from .equations import Culprit, bind
-from .graphs import describe_array, open_jaxpr
-
-if TYPE_CHECKING:
-    from .tracer import Graph, Tracer
+from .graphs import Graph, describe_array, open_jaxpr
 
 _ENOUGH_RUNS, _ENOUGH_S = 5, 1.0
 _MOST_TIMED = 16
@@ -66,8 +64,10 @@ def _seconds(equation: Any, in_loop: bool) -> float:
 class Timer:
     """Keeps the time of each run of each computation."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, journal: Journal, record_run: Callable[[dict[str, Any]], int]) -> None:
+        """`record_run` writes a run of a described graph to the journal, and returns its serial."""
+        self._journal = journal
+        self._record_run = record_run
         self._runs: dict[Graph, list[tuple[float, float]]] = defaultdict(list)  # its seconds, and when it ended
         self._is_over = False
         atexit.register(self._report, stops=False)
@@ -93,8 +93,7 @@ class Timer:
             with contextlib.suppress(Exception):  # a collective, or another primitive that cannot stand alone
                 seconds = _seconds(found[key], key[-1]) * counts[key]
                 content = {**Culprit(found[key], [], "", {}).graph(), "in_loop": key[-1]}
-                serial, template = self._tracer.begin(self._tracer.graph(content), "run")
-                self._tracer.journal.end(serial, template)
+                serial = self._record_run(content)
                 yield TimedCall(op=key[0], serial=serial, forward=seconds, backward=0.0)
 
     def _report(self, stops: bool) -> None:
@@ -103,5 +102,5 @@ class Timer:
             return
         self._is_over = True
         step = min(after - before for (_, before), (_, after) in zip(runs, runs[1:]))
-        with self._tracer.journal.guarded():
-            report(self._tracer.journal, list(self._timed_calls(graph)), step, is_step=True, stops=stops)
+        with self._journal.guarded():
+            report(self._journal, list(self._timed_calls(graph)), step, is_step=True, stops=stops)

@@ -9,7 +9,6 @@ import contextlib
 import functools
 import importlib
 import itertools
-import json
 import sys
 import time
 import weakref
@@ -30,24 +29,13 @@ from ..verdicts import Schedule, scale_of
 from . import settings, uncompiled
 from .compare import CpuComparison
 from .equations import Culprit
-from .graphs import Encoder, describe_array
+from .graphs import Encoder, Graph, describe_array
 from .memory import describe_memory
 from .nonfinite import find_non_finite
 from .timing import Timer
 from .tracebacks import read_traceback
 
 _MAX_EXECUTABLES = 4096
-
-
-class Graph:
-    """One computation, encoded once and written again whenever the journal has made room."""
-
-    def __init__(self, key: str, content: dict[str, Any], jaxpr: Any) -> None:
-        self.key = key
-        self.text = json.dumps(content).encode()
-        self.jaxpr = jaxpr  # kept only by the modes that evaluate it
-        self.kept_at = -KEPT_FILES["graph"]
-        self.templates: dict[str, Template] = {}
 
 
 class Tracer:
@@ -59,7 +47,7 @@ class Tracer:
         if journal.options.get("nan") or journal.options.get("compare"):
             self._inspect = find_non_finite if journal.options.get("nan") else CpuComparison()
         self._schedule = Schedule(journal) if journal.options.get("eager") else None
-        self._timer = Timer(self) if journal.options.get("slow") else None
+        self._timer = Timer(journal, self._record_run) if journal.options.get("slow") else None
         self._keys = itertools.count(1)
         self._kept = 0
         self._lowered: weakref.WeakKeyDictionary[Any, Graph | None] = weakref.WeakKeyDictionary()
@@ -131,6 +119,12 @@ class Tracer:
                 }
             )
         return self.journal.begin(graph.templates[phase]), graph.templates[phase]
+
+    def _record_run(self, content: dict[str, Any]) -> int:
+        """Write a finished run of the graph to the journal, and return its serial."""
+        serial, template = self.begin(self.graph(content), "run")
+        self.journal.end(serial, template)
+        return serial
 
     def watch(self, graph: Graph | None, phase: str, work: Callable[[], Any]) -> Any:
         begun = None

@@ -12,6 +12,7 @@ from typing import Any, Callable, Sequence
 
 import torch
 
+from .calls import ThreadState
 from .recorder import Callee, Recorder
 from .tensors import tensors_in
 
@@ -69,7 +70,7 @@ def _is_random(callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> b
 class CpuComparison:
     """Runs the first few of each distinct call, and its gradient, again on the CPU."""
 
-    def __init__(self, recorder: Recorder, thread: Any, device: str = "cuda") -> None:
+    def __init__(self, recorder: Recorder, thread: ThreadState, device: str = "cuda") -> None:
         self._recorder = recorder
         self._thread = thread
         self._device = device

@@ -8,18 +8,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import TYPE_CHECKING, Any, Sequence
+from typing import Any, Sequence
 
 import torch
 
 from ..frames import hide_probe
 from ..locations import installed_package
 from ..patching import patch
+from .calls import CallTracer
 from .hiding import never_compile
 from .recorder import Callee
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 _is_compiling = torch.compiler.is_compiling
 
@@ -33,7 +31,7 @@ def _callee(function_class: Any) -> Callee | None:
     return Callee(f"{function_class.__module__}.{name}.apply", encloses=True)
 
 
-def record_library_functions(tracer: Tracer) -> None:
+def record_library_functions(tracer: CallTracer) -> None:
     original = torch.autograd.Function.apply.__func__
 
     def callee_of(function_class: Any) -> Callee | None:

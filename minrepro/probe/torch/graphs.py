@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import sys
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 import torch
 
@@ -16,12 +16,10 @@ from ..marks import is_from_a_call, marked, take_deferred
 from ..patching import patch
 from ..protocol import CallTemplate
 from . import compiler_settings, settings
+from .calls import ThreadState
 from .fx import Encoder, example_of
 from .recorder import Recorder, current_regions
 from .uncompiled import Comparison
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 _TRACED = "traced graph"
 _keys = itertools.count(1)
@@ -51,10 +49,10 @@ def _described(output: Any, graph: Any, phase: str, location: str | None) -> tup
 
 
 class _Graphs:
-    def __init__(self, tracer: Tracer) -> None:
-        self._recorder = tracer.recorder
-        self._journal = tracer.journal
-        self._comparison = Comparison(tracer) if tracer.journal.options.get("eager") else None
+    def __init__(self, recorder: Recorder, thread: ThreadState) -> None:
+        self._recorder = recorder
+        self._journal = recorder.journal
+        self._comparison = Comparison(recorder.journal, thread) if recorder.journal.options.get("eager") else None
 
     def _begin(self, content: str, description: CallTemplate) -> tuple[int, Template]:
         key = f"torch{next(_keys)}"
@@ -124,8 +122,8 @@ def _hook(recorder: Recorder, module: str, path: str, replacement: Any) -> None:
         patch(owner, name, unseen_in_tracebacks(lambda *args, **kwargs: replacement(original, *args, **kwargs)))
 
 
-def record_compiled_graphs(tracer: Tracer) -> None:
-    graphs, recorder = _Graphs(tracer), tracer.recorder
+def record_compiled_graphs(recorder: Recorder, thread: ThreadState) -> None:
+    graphs = _Graphs(recorder, thread)
     _hook(recorder, "torch._dynamo.output_graph", "OutputGraph.call_user_compiler", graphs.compile)
     _hook(recorder, "torch._dynamo.symbolic_convert", "InstructionTranslator.step", graphs.trace)
     recorder.journal.on_error.append(graphs.note_error)

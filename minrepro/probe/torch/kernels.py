@@ -7,7 +7,7 @@ import inspect
 import sys
 import textwrap
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Iterator
+from typing import Any, Iterator
 
 import torch
 
@@ -15,11 +15,9 @@ from ..frames import hide_probe
 from ..layout import KERNEL_LAUNCH
 from ..locations import is_users
 from ..patching import patch
+from .calls import CallTracer
 from .hiding import never_compile
 from .recorder import Callee
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 _LAUNCH = Callee(KERNEL_LAUNCH)
 _COMPILER_OPTIONS = ("num_warps", "num_stages", "num_ctas", "maxnreg")
@@ -71,7 +69,7 @@ def _described(kernel: Any, args: Any, grid: Any, kwargs: dict[str, Any]) -> dic
     return {"source": _source(kernel), "grid": tuple(grid), **{f"{name}_": value for name, value in kept.items()}}
 
 
-def record_kernel_launches(tracer: Tracer) -> None:
+def record_kernel_launches(tracer: CallTracer) -> None:
     owner = sys.modules["triton.runtime.jit"].JITFunction
     original = owner.run
 

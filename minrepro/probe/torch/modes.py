@@ -9,17 +9,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..frames import hide_probe
+from .calls import CallTracer
 from .hiding import from_its_caller
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 _C = torch._C
 _is_compiling = torch.compiler.is_compiling
@@ -30,7 +28,7 @@ class PublicCalls(TorchFunctionMode):
 
     is_minrepros = True
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: CallTracer) -> None:
         super().__init__()
         self.tracer = tracer
 
@@ -61,7 +59,7 @@ class AtenOps(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: CallTracer) -> None:
         super().__init__()
         self.tracer = tracer
 

@@ -11,7 +11,7 @@ import contextlib
 import copy
 import functools
 import re
-from typing import TYPE_CHECKING, Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -20,9 +20,8 @@ from ..frames import hide_probe
 from ..marks import marked, take_deferred
 from ..patching import patch
 from .hiding import never_compile
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
+from .modes import AtenOps
+from .recorder import Recorder
 
 _FAILED_CALL = "scripted call"
 _OWN_NODE = re.compile(r"(aten|prim|quantized)::\w+")
@@ -87,9 +86,11 @@ class _FailedCall:
             yield
 
 
-def record_scripted_calls(tracer: Tracer) -> None:
+def record_scripted_calls(recorder: Recorder, dispatch_mode: AtenOps, is_watching: bool) -> None:
+    """Hook the calls of TorchScript. With `is_watching`, their ops are recorded as they run, and not in a replay."""
+
     def watched(work: Callable[[], Any]) -> Any:
-        with tracer.dispatch_mode.pushed(), torch._C.DisableTorchFunction():
+        with dispatch_mode.pushed(), torch._C.DisableTorchFunction():
             return work()
 
     def wrap(owner: Any) -> None:
@@ -99,9 +100,9 @@ def record_scripted_calls(tracer: Tracer) -> None:
         def __call__(scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
             work = functools.partial(original, scripted, *args, **kwargs)
             try:
-                return watched(work) if tracer.is_watching else work()
+                return watched(work) if is_watching else work()
             except BaseException as error:
-                if isinstance(error, Exception) and not tracer.is_watching:
+                if isinstance(error, Exception) and not is_watching:
                     marked(error).deferred[_FAILED_CALL] = _FailedCall(scripted, args, kwargs)
                 hide_probe(error)
                 raise
@@ -111,7 +112,7 @@ def record_scripted_calls(tracer: Tracer) -> None:
 
     def replay_failed_call(error: BaseException) -> None:
         failed = take_deferred(error, _FAILED_CALL)
-        if failed is None or tracer.recorder.gpu.pending_error():
+        if failed is None or recorder.gpu.pending_error():
             return
         with contextlib.suppress(Exception):  # the error that is looked for, or too little memory for the copies
             if replay := failed.on_copies():
@@ -120,4 +121,4 @@ def record_scripted_calls(tracer: Tracer) -> None:
 
     wrap(torch._C.ScriptFunction)
     wrap(torch._C.ScriptMethod)
-    tracer.journal.on_fatal_error.insert(0, replay_failed_call)
+    recorder.journal.on_fatal_error.insert(0, replay_failed_call)

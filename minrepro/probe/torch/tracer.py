@@ -30,6 +30,7 @@ from ..memory import describe_when_short
 from ..patching import patch
 from ..protocol import SceneDescription
 from . import contexts, hiding
+from .calls import ThreadState, Work
 from .collectives import Collectives
 from .compare import CpuComparison
 from .extensions import record_library_functions
@@ -52,15 +53,6 @@ _BACKWARD_FRAMES = 4  # a warning from a hook counts them to name the line that 
 _STEPS_UNTIL_STEADY = 16
 _WATCHING_OPTIONS = ("sync", "nan", "compare", "match", "light", "eager", "slow", "hang")
 
-Work = Callable[[], Any]  # makes the call that is being recorded
-
-
-class _Thread(threading.local):
-    busy = False  # inside a call that is recorded as a whole, or in the tracer's own work
-    parent = 0
-    owes_mode = False  # the function mode is handling a backward call, and so is off the stack
-    repeats: Repeats | None = None
-
 
 class Tracer:
     """Decides for each call how much of it to record."""
@@ -69,7 +61,7 @@ class Tracer:
         self.journal = journal
         self.recorder = Recorder(journal)
         self.collectives = Collectives(journal)
-        self.thread = _Thread()
+        self.thread = ThreadState()
         self.is_watching = any(journal.options.get(name) for name in _WATCHING_OPTIONS)
         self.steady_after = math.inf if self.is_watching else _STEPS_UNTIL_STEADY
         self.records_only_errors = False  # in a backward pass, which may run on other threads
@@ -337,7 +329,7 @@ def install(journal: Journal) -> None:
     guarded(hiding.never_compile, AtenOps.__torch_dispatch__)
     guarded(hiding.hide_from_fast_paths)
     guarded(_watch_backward_passes, tracer)
-    guarded(record_scripted_calls, tracer)
+    guarded(record_scripted_calls, tracer.recorder, tracer.dispatch_mode, tracer.is_watching)
     guarded(record_library_functions, tracer)
     tracer.enter_thread()
     _trace_new_threads(tracer)
@@ -351,4 +343,6 @@ def install(journal: Journal) -> None:
     guarded(tracer.collectives.install)
     imports.watch("torch.utils.checkpoint", lambda: guarded(contexts.watch_checkpoints))
     imports.watch("triton.runtime.jit", lambda: guarded(record_kernel_launches, tracer))
-    imports.watch("torch._dynamo.symbolic_convert", lambda: guarded(record_compiled_graphs, tracer))
+    imports.watch(
+        "torch._dynamo.symbolic_convert", lambda: guarded(record_compiled_graphs, tracer.recorder, tracer.thread)
+    )

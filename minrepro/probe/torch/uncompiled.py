@@ -9,16 +9,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import re
-from typing import TYPE_CHECKING, Any, Callable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
+from ..journal import Journal
 from ..verdicts import Schedule, Wrong, agree, judge, nudge_for, scale_of, tolerance_for
+from .calls import ThreadState
 from .fx import example_of
 from .tensors import raw_values
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 _DRAWS = re.compile(
     r"rand(n|int|perm)?(_like)?|(bernoulli|normal|uniform|exponential|multinomial|poisson|random)_?|gumbel_softmax"
@@ -147,10 +146,10 @@ def _wrong(compiled: Any, module: Any, inputs: Sequence[Any]) -> tuple[Wrong | N
 class Comparison:
     """Wraps what a back end returns."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
-        self._journal = tracer.journal
-        self._schedule = Schedule(tracer.journal)
+    def __init__(self, journal: Journal, thread: ThreadState) -> None:
+        self._thread = thread
+        self._journal = journal
+        self._schedule = Schedule(journal)
         self.is_comparing = False
 
     def prepared(self, module: Any, describe: Describe, options: dict[str, Any]) -> Callable[[Any], Any]:
@@ -186,7 +185,7 @@ class Comparison:
         inputs: Sequence[Any],
         record: Callable[[], int],
     ) -> None:
-        thread, found = self._tracer.thread, None
+        thread, found = self._thread, None
         was_busy, thread.busy, self.is_comparing = thread.busy, True, True
         devices = {value.device.index for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda}
         # A checkpoint around the graph must not see the tensors that these runs save.
