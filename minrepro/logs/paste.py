@@ -6,7 +6,6 @@ space at all and is the same however the lines were broken. Only messages are re
 
 from __future__ import annotations
 
-import codecs
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -16,12 +15,10 @@ from typing import IO
 from minrepro.logs.limits import MAX_LOG_BYTES
 from minrepro.model.errors import UsageError
 from minrepro.model.messages import printable
+from minrepro.model.text import text_of
 
-_SAMPLE = 1 << 16
 _MAX_LINE = 2000
 _MIN_WIDTH = 40
-_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
-_NOT_TEXT = re.compile("[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 _ESCAPE = re.compile(r"""\\{1,4}(?: {0,4}\n)?(u001[bB]|x1[bB]|033|u003[ce]|r\\{1,4}n|[nrt"'])""")
 _UNESCAPED = {"n": "\n", "r": "\n", "t": "\t", '"': '"', "'": "'", "u003c": "<", "u003e": ">"}
 _UNESCAPED |= dict.fromkeys(("u001b", "u001B", "x1b", "x1B", "033"), "\x1b")
@@ -90,25 +87,14 @@ class Paste:
         return list(dict.fromkeys(self.lines))
 
 
-def _encoding(start: bytes) -> str:
-    for mark, name in _MARKS:
-        if start.startswith(mark):
-            return name
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 > 10 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
 def read_text(stream: IO[bytes], name: str) -> str:
     data = bytearray()
     while chunk := stream.read(1 << 20):
         data += chunk
         if len(data) > MAX_LOG_BYTES:
             raise UsageError(f"{name} is over the limit of {MAX_LOG_BYTES >> 20} MiB. Pass its end: tail -c 100M.")
-    text = data.decode(_encoding(bytes(data[:_SAMPLE])), errors="replace")
-    sample = text[:_SAMPLE]
-    if len(_NOT_TEXT.findall(sample)) > len(sample) / 25:
+    text = text_of(data)
+    if text is None:
         raise UsageError(f"{name} is binary, not a text log. Unpack an archive first; for a recording, use `reduce`.")
     if not text.lstrip("\ufeff").strip():
         raise UsageError(f"{name} is empty.")

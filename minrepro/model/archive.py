@@ -23,6 +23,7 @@ import numpy as np
 from minrepro.model import codec
 from minrepro.model.errors import UsageError
 from minrepro.model.tensor import Data
+from minrepro.model.text import text_of
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
@@ -76,11 +77,14 @@ def content_of(path: Path) -> bytes:
     content = path.read_bytes()
     if content.startswith(_ZIP_START):
         return content
-    _, begin, rest = content.replace(b"\0", b"").partition(TEXT_BEGIN.encode())  # UTF-16 differs only by these
-    body, end, _ = rest.partition(_TEXT_END.encode())
+    text = text_of(content)
+    if text is None:
+        raise zipfile.BadZipFile("it is neither a zip nor text")
+    _, begin, rest = text.partition(TEXT_BEGIN)
+    body, end, _ = rest.partition(_TEXT_END)
     if begin and not end:
         raise UsageError(f"{path} was cut off: the line {_TEXT_END} is missing.")
-    return base64.b64decode(body)
+    return base64.b64decode(body.encode())
 
 
 def _check_nesting(data: Any) -> None:
