@@ -6,7 +6,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-_SENSITIVITY_MARGIN = 8
+from .verdicts import Result, judge_device, nudge_for
 
 
 def is_float(value: Any) -> bool:
@@ -27,12 +27,6 @@ def non_finite_finding(op: str, made: int, given: int) -> tuple[str, dict[str, A
     return message, {"kind": "not-nan" if given else "finite"}
 
 
-def _distance(got: Any, want: Any) -> float:
-    a, b = np.asarray(got).astype(np.float64), np.asarray(want).astype(np.float64)
-    known = np.isfinite(a) & np.isfinite(b)
-    return float(np.linalg.norm(a[known] - b[known]) / (np.linalg.norm(b[known]) + 1e-30))
-
-
 def _integer_finding(
     op: str, operands: Sequence[Any], got: Any, want: Any, exactly: Callable[[Sequence[Any]], Any]
 ) -> tuple[str, dict[str, Any]] | None:
@@ -45,32 +39,32 @@ def _integer_finding(
     return (message, {"kind": "cpu", "tolerance": 0.0}) if wrong.any() else None
 
 
-def _has_other_infinities(got: Any, want: Any) -> bool:
-    a, b = np.asarray(got), np.asarray(want)
-    return bool(((np.isinf(a) & np.isfinite(b)) | (np.isfinite(a) & np.isinf(b))).any())
+def _nudged(array: Any, is_short: bool, noise: np.random.Generator) -> Any:
+    """Return the array with each float changed by about one rounding."""
+    if not is_float(array):
+        return array
+    factors = 1 + nudge_for(is_short) * noise.standard_normal(array.shape)
+    return (array * factors).astype(array.dtype)
 
 
 def mismatch_finding(
     op: str, operands: Sequence[Any], got: Any, want: Any, on_cpu: Callable[[Sequence[Any]], Any]
 ) -> tuple[str, dict[str, Any]] | None:
-    """A difference counts if it is large for the dtype, and far larger than what rounding the operands does."""
+    """Return the message and the check if `got` is wrong. `want` is the result of `on_cpu` for the same operands."""
     if not is_float(got):
         return _integer_finding(op, operands, got, want, on_cpu)
     is_short = any(is_float(value) and np.asarray(value).itemsize < 4 for value in (*operands, got))
-    tolerance, error = 0.1 if is_short else 0.02, _distance(got, want)
-    # The reference has the same dtype here, so in a short one it may overflow where the device does not.
-    has_other_infinities = not is_short and _has_other_infinities(got, want)
-    if error <= tolerance and not has_other_infinities:
+
+    def as_results(value: Any) -> list[Result]:
+        # The reference has the same dtype here, so in a short one it may overflow too.
+        return [Result(np.asarray(value).astype(np.float64), may_overflow=is_short)]
+
+    def nudged() -> list[Result]:
+        noise = np.random.default_rng(0)
+        nearby = [_nudged(np.asarray(operand), is_short, noise) for operand in operands]
+        return as_results(on_cpu(nearby))
+
+    wrong = judge_device(as_results(got), as_results(want), is_short, nudged)
+    if wrong is None:
         return None
-    noise = np.random.default_rng(0)
-    rounded = [
-        (a * (1 + tolerance / 20 * noise.standard_normal(a.shape))).astype(a.dtype) if is_float(a) else a
-        for a in map(np.asarray, operands)
-    ]
-    nearby = on_cpu(rounded)
-    if has_other_infinities and not _has_other_infinities(nearby, want):
-        return f"The result of {op} is infinite on one device and finite on the other", {"kind": "infinities"}
-    if error <= max(tolerance, _SENSITIVITY_MARGIN * _distance(nearby, want)):
-        return None
-    message = f"The result of {op} differs from the CPU's by {error:.0%} of its norm"
-    return message, {"kind": "cpu", "tolerance": tolerance}
+    return f"The result of {op} {wrong.fault}", wrong.check

@@ -1,15 +1,18 @@
-"""--compare eager: tells a wrong result from rounding. The arrays are torch's or numpy's, in float64.
+"""Tells a wrong value from rounding, for --compare cpu and --compare eager. Arrays are torch's or numpy's, in float64.
 
-A compiled value is wrong only if its distance from a more precise reference is large for the dtype, and also far
-larger than that of the uncompiled value, and than what nudging the inputs does to the reference. The last covers ties,
-thresholds and sums that cancel, where any correct program may give another answer.
+A value is wrong only if its distance from a reference is large for the dtype, and also far larger than the noise:
+what rounding alone does to that reference. The noise covers ties, thresholds and sums that cancel, where any correct
+program may give another answer.
+
+`_largest_wrong_error` is that rule. `judge_device` and `judge_compiled` measure the distances for it, each in the
+norm on which its script asserts.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import Any, Callable, Hashable, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, Iterable, NamedTuple, Sequence
 
 from .journal import Journal
 
@@ -20,20 +23,34 @@ _FLOOR = 0.01  # of the largest value in the graph's results, below which one th
 
 
 class Wrong(NamedTuple):
-    """How a compiled value is wrong, and the check that a script is to make."""
+    """How a value is wrong, and the check that a script is to make."""
 
     fault: str
     check: dict[str, Any]
 
 
+class Result(NamedTuple):
+    """One array that a call returned on one device."""
+
+    values: Any
+    may_overflow: bool  # it was computed in a short dtype, so an infinity in it is no fault of the device
+
+
 def tolerance_for(is_short: bool) -> float:
-    """Float32 leaves room for TF32."""
+    """Return the relative error that never counts. Float32 leaves room for TF32."""
     return 0.1 if is_short else 0.01
 
 
 def nudge_for(is_short: bool) -> float:
     """Return a relative change that is about one rounding of bfloat16, or of TF32."""
     return 4e-3 if is_short else 4e-4
+
+
+def _largest_wrong_error(errors: Sequence[float], noises: Iterable[Sequence[float]], tolerance: float) -> float | None:
+    """Return the largest error that rounding does not explain, if any. Each list of noises matches the errors."""
+    limits = [max(tolerance, _MARGIN * max(noise)) for noise in zip(*noises)]
+    wrong = [error for error, limit in zip(errors, limits) if error > limit]
+    return max(wrong, default=None)
 
 
 def _finite(array: Any) -> Any:
@@ -61,14 +78,17 @@ def agree(first: Sequence[Any], second: Sequence[Any], tolerance: float) -> bool
     return max(_distances(first, second), default=0) <= tolerance and not _spoilt(first, second)
 
 
-def judge(
+def judge_compiled(
     got: Sequence[Any],
     want: Sequence[Any],
     is_short: bool,
     precise: Callable[[], Sequence[Any] | None],
     nudged: Callable[[], Sequence[Any]],
 ) -> Wrong | None:
-    """`precise` runs the graph in a wider dtype if it can, and `nudged` runs it uncompiled on inputs a little off."""
+    """Return how the compiled values `got` are wrong, if they are. `want` holds the uncompiled ones.
+
+    `precise` runs the graph in a wider dtype if it can, and `nudged` runs it uncompiled on inputs a little off.
+    """
     tolerance = tolerance_for(is_short)
     if agree(got, want, tolerance):
         return None
@@ -76,14 +96,68 @@ def judge(
     exact = want if reference is None else reference
     if _spoilt(got, want) and _spoilt(got, exact) and not any(_spoilt(each, want) for each in nearby):
         return Wrong("is not finite, where the uncompiled one is", {"kind": "finite"})
-    noises = zip(_distances(want, exact), *(_distances(each, want) for each in nearby))
-    wrong = [
-        error for error, noise in zip(_distances(got, exact), noises) if error > max(tolerance, _MARGIN * max(noise))
-    ]
-    if not wrong:
+    noises = [_distances(want, exact), *(_distances(each, want) for each in nearby)]
+    error = _largest_wrong_error(_distances(got, exact), noises, tolerance)
+    if error is None:
         return None
     check = {"kind": "precise" if is_short and reference is not None else "close", "tolerance": tolerance}
-    return Wrong(f"differs from the uncompiled one by {max(wrong):.0%}", check)
+    return Wrong(f"differs from the uncompiled one by {error:.0%}", check)
+
+
+def _norm(values: Any) -> float:
+    return math.sqrt(float((values * values).sum()))
+
+
+def _norm_distances(results: Sequence[Result], references: Sequence[Result]) -> list[float]:
+    """Return the norm of each difference as a share of its reference's, over the elements that are finite in both."""
+    distances = []
+    for result, reference in zip(results, references):
+        known = _finite(result.values) & _finite(reference.values)
+        expected = reference.values[known]
+        difference = result.values[known] - expected
+        distances.append(_norm(difference) / (_norm(expected) + 1e-30))
+    return distances
+
+
+def _is_infinite_alone(result: Result, other: Result) -> bool:
+    if result.may_overflow:
+        return False
+    is_infinite = abs(result.values) == math.inf
+    return bool((is_infinite & _finite(other.values)).any())
+
+
+def _infinities_differ(results: Sequence[Result], references: Sequence[Result]) -> bool:
+    pairs = zip(results, references)
+    return any(_is_infinite_alone(first, second) or _is_infinite_alone(second, first) for first, second in pairs)
+
+
+def judge_device(
+    got: Sequence[Result],
+    want: Sequence[Result],
+    is_short: bool,
+    nudged: Callable[[], Sequence[Result]],
+    narrowed: Callable[[], Sequence[Result]] | None = None,
+) -> Wrong | None:
+    """Return how the device's results `got` are wrong, if they are. `want` holds the CPU's.
+
+    `nudged` runs the call on the CPU on inputs a little off. Where the CPU has used a wider dtype, `narrowed` rounds
+    `want` to the device's: underflow wipes out a tiny result on any device.
+    """
+    tolerance = tolerance_for(is_short)
+    errors = _norm_distances(got, want)
+    infinities_differ = _infinities_differ(got, want)
+    if max(errors, default=0) <= tolerance and not infinities_differ:
+        return None
+    nearby = nudged()
+    if infinities_differ and not _infinities_differ(nearby, want):
+        return Wrong("is infinite on one device and finite on the other", {"kind": "infinities"})
+    noises = [_norm_distances(nearby, want)]
+    if narrowed is not None:
+        noises.append(_norm_distances(narrowed(), want))
+    error = _largest_wrong_error(errors, noises, tolerance)
+    if error is None:
+        return None
+    return Wrong(f"differs from the CPU's by {error:.0%} of its norm", {"kind": "cpu", "tolerance": tolerance})
 
 
 def scale_of(array: Any) -> float:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..arrays import is_float
-from ..verdicts import Wrong, judge, nudge_for
+from ..verdicts import Wrong, judge_compiled, nudge_for
 from .equations import bind, walk
 from .graphs import describe_array, open_jaxpr
 
@@ -80,4 +80,4 @@ def find_wrong(closed: Any, arguments: Sequence[Any], results: Sequence[Any]) ->
         )
 
     with np.errstate(all="ignore"):
-        return judge(_floats(results), _evaluate(closed, arguments), is_short, precise, nudged)
+        return judge_compiled(_floats(results), _evaluate(closed, arguments), is_short, precise, nudged)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from ..journal import Journal
-from ..verdicts import Schedule, Wrong, judge, nudge_for, scale_of
+from ..verdicts import Schedule, Wrong, judge_compiled, nudge_for, scale_of
 from .functions import value_of
 from .graphs import describe_function, is_compiled
 
@@ -68,7 +68,7 @@ class Comparison:
         got = self._evaluate(function.cached_definition.signature.name, outputs, inputs, values)
         want = self._evaluate(name, outputs, inputs, values)
         with np.errstate(all="ignore"):
-            return judge(
+            return judge_compiled(
                 got,
                 want,
                 is_short,

@@ -1,17 +1,17 @@
 """--compare cpu: finds a call whose result or gradient differs from the CPU's by more than rounding explains.
 
-The reference is the same public call in float32 or better on the CPU. A difference counts only if it is large for
-the dtype, and also far larger than what rounding the inputs does to the reference: a sum that cancels, or a tie in a
-maximum, is sensitive on any device.
+The reference is the same public call in float32 or better on the CPU. `verdicts` says which differences count.
 """
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any, Callable, Sequence
 
 import torch
 
+from ..verdicts import Result, judge_device, nudge_for
 from .calls import ThreadState
 from .recorder import Callee, Recorder
 from .tensors import tensors_in
@@ -22,12 +22,10 @@ _SKIPPED = re.compile(
     r"|linalg\.(svd|eig|qr)|\.(to|cpu|cuda|type|copy_|detach|item|requires_grad_|set_|as_strided|__setitem__)$"
 )
 _RANDOM_ARGUMENTS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10, "lstm": 5, "gru": 5}
-_SENSITIVITY_MARGIN = 8
 
 
-def _tolerance(tensors: Sequence[Any]) -> float:
-    """Return the allowed ratio of the error's norm to the reference's. Float32 leaves room for TF32."""
-    return 0.1 if any(tensor.element_size() < 4 for tensor in tensors if tensor.is_floating_point()) else 0.02
+def _is_short(tensor: Any) -> bool:
+    return bool(tensor.is_floating_point() and tensor.element_size() < 4)
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -44,22 +42,21 @@ def _floats(value: Any) -> list[Any]:
     return [tensor for tensor in tensors_in(value) if tensor.is_floating_point()]
 
 
-def _distance(got: Sequence[Any], want: Sequence[Any]) -> list[float]:
-    distances = []
-    for a, b in zip(got, want):
-        a, b = a.detach().cpu().double(), b.detach().cpu().double()
-        known = a.isfinite() & b.isfinite()
-        distances.append(float((a - b)[known].norm() / (b[known].norm() + 1e-30)))
-    return distances
+def _as_results(tensors: Sequence[Any]) -> list[Result]:
+    return [Result(tensor.detach().cpu().double(), may_overflow=_is_short(tensor)) for tensor in tensors]
 
 
-def _has_other_infinities(got: Sequence[Any], want: Sequence[Any]) -> bool:
-    """An infinity that only a short dtype reaches is an overflow, and belongs to --nan."""
-    for a, b in zip(got, want):
-        a, b = a.detach().cpu(), b.detach().cpu()
-        if (a.isfinite() & b.isinf()).any() or (a.element_size() >= 4 and (a.isinf() & b.isfinite()).any()):
-            return True
-    return False
+def _precise(tensor: Any) -> Any:
+    """Return a copy on the CPU, in float32 or better."""
+    dtype = torch.float32 if _is_short(tensor) else tensor.dtype
+    return tensor.to("cpu", dtype, copy=True)
+
+
+def _narrowed(want: Sequence[Any], got: Sequence[Any], gradient: Any) -> list[Result]:
+    """Return each reference in the short dtype of the device's result, or else in the shortest that went into it."""
+    shortest = min((*got, *tensors_in(gradient)), key=lambda tensor: tensor.element_size())
+    dtypes = [tensor.dtype if _is_short(tensor) else shortest.dtype for tensor in got]
+    return _as_results([reference.to(dtype) for reference, dtype in zip(want, dtypes)])
 
 
 def _is_random(callee: Callee, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -137,48 +134,29 @@ class CpuComparison:
 
     def _judge(self, serial: int, callee: Callee, call: Any, got: list[Any], gradient: Any) -> None:
         operands = tensors_in([*call[1], *call[2].values()])
-        tolerance = _tolerance([*operands, *got, *tensors_in(gradient)])
-        noise = torch.Generator().manual_seed(0)
-
-        def precise(tensor: Any) -> Any:
-            is_short = tensor.is_floating_point() and tensor.element_size() < 4
-            return tensor.to("cpu", torch.float32 if is_short else tensor.dtype, copy=True)
-
-        def rounded(tensor: Any) -> Any:
-            tensor = precise(tensor)
-            return (
-                tensor * (1 + tolerance / 20 * torch.randn(tensor.shape, generator=noise))
-                if tensor.is_floating_point()
-                else tensor
-            )
-
+        is_short = any(map(_is_short, [*operands, *got, *tensors_in(gradient)]))
         try:
-            want = self._evaluate(call, gradient, precise)
+            want = self._evaluate(call, gradient, _precise)
         except (RuntimeError, NotImplementedError):  # the CPU has no such kernel
             return
-        errors, has_other_infinities = _distance(got, want), _has_other_infinities(got, want)
-        if max(errors, default=0) <= tolerance and not has_other_infinities:
-            return
-        nearby = self._evaluate(call, None if gradient is None else rounded(gradient), rounded)
-        sensitivity = _distance(nearby, want)
-        # Underflow in a short dtype wipes out a tiny result on any device.
-        lost = _distance(
-            [b.to(a.dtype if a.element_size() < 4 else _narrowest(got, gradient)) for a, b in zip(got, want)], want
-        )
-        wrong = [e for e, a, b in zip(errors, sensitivity, lost) if e > max(tolerance, _SENSITIVITY_MARGIN * max(a, b))]
-        check: dict[str, Any]
-        if has_other_infinities and not _has_other_infinities(nearby, want):
-            fault, check = "is infinite on one device and finite on the other", {"kind": "infinities"}
-        elif wrong:
-            fault = f"differs from the CPU's by {max(wrong):.0%} of its norm"
-            check = {"kind": "cpu", "tolerance": tolerance}
-        else:
+        noise = torch.Generator().manual_seed(0)
+
+        def nudge(tensor: Any) -> Any:
+            copy = _precise(tensor)
+            if not copy.is_floating_point():
+                return copy
+            factors = 1 + nudge_for(is_short) * torch.randn(copy.shape, generator=noise)
+            return copy * factors
+
+        def nudged() -> list[Result]:
+            nudged_gradient = None if gradient is None else nudge(gradient)
+            return _as_results(self._evaluate(call, nudged_gradient, nudge))
+
+        narrowed = functools.partial(_narrowed, want, got, gradient)
+        wrong = judge_device(_as_results(got), _as_results(want), is_short, nudged, narrowed)
+        if wrong is None:
             return
         self._recorder.keep_values(serial, operands)
-        message = f"The {'result' if gradient is None else 'gradient'} of {callee.target} {fault}"
+        message = f"The {'result' if gradient is None else 'gradient'} of {callee.target} {wrong.fault}"
         layout = None if gradient is None else {"strides": list(gradient.stride())}
-        self._recorder.journal.stop_run("mismatch", serial, message, check=check, gradient=layout)
-
-
-def _narrowest(got: Sequence[Any], gradient: Any) -> Any:
-    return min((*got, *tensors_in(gradient)), key=lambda tensor: tensor.element_size()).dtype
+        self._recorder.journal.stop_run("mismatch", serial, message, check=wrong.check, gradient=layout)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import re
 from typing import Any, Callable, Sequence
 
 import torch
 
 from ..journal import Journal
-from ..verdicts import Schedule, Wrong, agree, judge, nudge_for, scale_of, tolerance_for
+from ..verdicts import Schedule, Wrong, agree, judge_compiled, nudge_for, scale_of, tolerance_for
 from .calls import ThreadState
 from .fx import example_of
 from .tensors import raw_values
@@ -138,7 +139,8 @@ def _wrong(compiled: Any, module: Any, inputs: Sequence[Any]) -> tuple[Wrong | N
         def nudged(part: int = part) -> list[Any]:
             return _evaluate(module, _copied(inputs, nudge))[part]
 
-        if wrong := judge(got[part], want[part], is_short, lambda part=part: precise(part), nudged):  # type: ignore[misc]
+        wrong = judge_compiled(got[part], want[part], is_short, functools.partial(precise, part), nudged)
+        if wrong:
             return wrong, bool(part)
     return None, False
 
