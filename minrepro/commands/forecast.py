@@ -23,8 +23,7 @@ from minrepro.model.program import Program
 from minrepro.symptoms import symptom_of
 from minrepro.symptoms.base import Symptom
 from minrepro.trials.limits import available_memory
-from minrepro.trials.outcome import Runner
-from minrepro.trials.prestart import Hint
+from minrepro.trials.outcome import Hint, Runner
 
 _AMPLE_BYTES = 2 << 30
 

@@ -12,8 +12,7 @@ from minrepro.model.messages import is_out_of_memory
 from minrepro.model.progress import Progress
 from minrepro.model.script import Script
 from minrepro.model.threads import Threads
-from minrepro.trials.outcome import Isolation, Outcome, Runner
-from minrepro.trials.prestart import Hint
+from minrepro.trials.outcome import Hint, Isolation, Outcome, Runner
 
 FULL_RUN_S = 60.0  # an op that passes does all its work, where the one that failed may have done none
 _FIRST_TRIAL_S = 120.0

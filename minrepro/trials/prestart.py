@@ -19,8 +19,7 @@ from minrepro.model.script import Script
 from minrepro.probe.layout import SCRIPT_NAME
 from minrepro.trials.cold import FreshProcess, with_written_files
 from minrepro.trials.limits import BYTES_PER_JOB, available_memory
-from minrepro.trials.outcome import Hint as Hint
-from minrepro.trials.outcome import Outcome
+from minrepro.trials.outcome import Hint, Outcome
 from minrepro.trials.pool import ParentKey, WorkerPool
 
 _JOBS_WITH_ROOM_TO_SPARE = 8  # jobs are limited by free device memory

@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from fakes import FAILS, Sizes, oracle_on, raising, size_in, wrapping
+from fakes import FAILS, PASSES, Sizes, oracle_on, raising, size_in, wrapping
 
 from minrepro.engine.find import Found, NotFound, find_failing
 from minrepro.engine.minimize import minimize
@@ -123,7 +123,7 @@ def test_the_first_guess_that_fails_is_found_and_the_rest_are_named(threads):
     oracle = oracle_on(lambda size, *_: {1: raising("ValueError: no"), 3: FAILS}.get(size, False), threads)
     guesses = [Guess(f"guess {size}", size) for size in (1, 2, 3, 4)]
     assert find_failing(guesses, oracle).guess.program == 3
-    assert find_failing(guesses[:2], oracle) == NotFound({"guess 1": "ValueError: no", "guess 2": "passes"})
+    assert find_failing(guesses[:2], oracle) == NotFound({"guess 1": raising("ValueError: no"), "guess 2": PASSES})
 
 
 def test_a_guess_is_repaired_until_it_reaches_the_failure(threads):
