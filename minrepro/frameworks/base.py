@@ -59,7 +59,7 @@ class Framework(Rules, abc.ABC):
         yield from ()
 
     def other_departures(self, view: CallView) -> Iterator[Departure]:
-        """Yield the ways in which an op that has no family leaves what its documentation allows."""
+        """Yield the ways in which a call leaves what its documentation allows, and that no family knows."""
         yield from ()
 
     def size_parameters(self, program: Program, index: int) -> Iterator[SizeParameters]:
@@ -87,9 +87,10 @@ class Framework(Rules, abc.ABC):
             found.append(Departure("a tensor is empty", is_misuse=False))
         for index, call in enumerate(program.calls):
             view, binding = CallView(program, index), binding_of(call)
-            with contextlib.suppress(NoRule):
-                for departure in binding.departures(view) if binding else self.other_departures(view):
-                    found.append(departure)
+            for departures in (self.other_departures(view), binding.departures(view) if binding else ()):
+                with contextlib.suppress(NoRule):  # what was found before it stays
+                    for departure in departures:
+                        found.append(departure)
         return list(dict.fromkeys(found))
 
     def with_plain_values(self, program: Program) -> Program:

@@ -46,6 +46,11 @@ def laid_out(shape: Shape, order: Shape) -> Shape:
     return tuple(shape[axis] for axis in order)
 
 
+def in_own_order(stored: Shape, order: Shape) -> Shape:
+    """Return sizes that are laid out in `order` in their family's order. This undoes `laid_out`."""
+    return tuple(size for _, size in sorted(zip(order, stored)))
+
+
 class Builder:
     """Collects the inputs and calls of a Program on the GPU."""
 

@@ -19,6 +19,7 @@ from minrepro.ops.attention import Attention
 from minrepro.ops.batch_norm import BatchNorm
 from minrepro.ops.convolution import Convolution
 from minrepro.ops.matmul import Matmul
+from minrepro.ops.pooling import Pooling
 from minrepro.ops.rnn import CELLS, Rnn
 from minrepro.probe.layout import FRAMEWORKS
 
@@ -96,7 +97,20 @@ def batch_norm(chance, framework):
     return BatchNorm(input_shape=sizes(chance, chance.randint(4, 5)), training=chance.random() < 0.5)
 
 
-DRAWS = {"conv": convolution, "matmul": matmul, "attention": attention, "rnn": rnn, "batch_norm": batch_norm}
+def pooling(chance, framework):
+    geometry, reduction = window(chance, framework), chance.choice(["max", "mean"])
+    dilation = sizes(chance, len(geometry["kernel"]), 1, 2 if framework != "tensorflow" else 1)
+    return Pooling(**geometry, reduction=reduction, channels=3, dilation=dilation, ceil_mode=chance.random() < 0.3)
+
+
+DRAWS = {
+    "pool": pooling,
+    "conv": convolution,
+    "matmul": matmul,
+    "attention": attention,
+    "rnn": rnn,
+    "batch_norm": batch_norm,
+}
 
 
 def drawn(framework, family, count=60):

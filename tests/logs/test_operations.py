@@ -80,6 +80,10 @@ BATCH_GROUPS = (
     "(f32[3,3,3,4]{3,2,1,0}, u8[0]{0}) custom-call(f32[6,5,5,2]{3,2,1,0}, f32[4,3,3,2]{3,2,1,0}), window={size=3x3}, "
     'dim_labels=b01f_o01i->b01f, batch_group_count=2, custom_call_target="__cudnn$convForward"'
 )
+POOL = (
+    'ValueError: Depth is wrong for \'{{node pool/MaxPool}} = MaxPool[T=DT_HALF, data_format="NHWC", explicit_paddings=[], '
+    'ksize=[1, 3, 3, 1], padding="SAME", strides=[1, 2, 2, 1]](x)\' with input shapes: [?,9,7,16].'
+)
 PRODUCT = {"op": "matmul", "rows": 10, "inner": 16, "columns": 24}
 HEADS = {
     "op": "attention",
@@ -104,6 +108,10 @@ CASES = {
     "batch norm": (
         report("tf_batch_norm").replace("FusedBatchNorm", "FusedBatchNormGrad"),
         {"op": "batch_norm", "pass": "backward"},
+    ),
+    "pool": (
+        POOL,
+        {"op": "pool", "dtype": "float16", "batch": None, "channels": 16, "input_size": [9, 7], "padding": "same"},
     ),
     "fusion": (FUSION, {"op": "conv", "in_channels": 5, "fused_ops": ["maximum", "tanh"], "precision": "highest"}),
     "batch groups": (BATCH_GROUPS, {"op": "conv", "batch": 6, "batch_groups": 2}),

@@ -40,7 +40,7 @@ def departures(view: CallView) -> Iterator[Departure]:
         yield from ranks(view, 2, "input")
         yield from ranks(view, 1, "weight", "bias")
         yield from positive(view, "num_groups")
-    elif pooling := re.search(r"pool([123])d", name):
+    elif pooling := re.fullmatch(r"(?:adaptive|fractional|lp|max_un)\w*pool([123])d\w*", name):
         yield from ranks(view, int(pooling[1]) + 2, "input", is_misuse=False)
     elif name in _BATCHED_RANKS:
         yield from ranks(view, _BATCHED_RANKS[name], "input", is_misuse=False)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from minrepro.frameworks.building import Usage
+from minrepro.frameworks.building import Usage, in_own_order
 from minrepro.logs.limits import integers
 from minrepro.logs.operation import Operation, logged
 from minrepro.logs.tensorflow_nodes import Node
@@ -27,7 +27,7 @@ def _reading(node: Node, is_backward: bool, stored: Shape | None, has_channels_f
         Usage("forward" if knows_pass and not is_backward else "backward", orders={"input": order}),
         knows_pass=knows_pass,
         dtype=node.dtype,
-        input_shape=stored and tuple(size for _, size in sorted(zip(order, stored))),
+        input_shape=stored and in_own_order(stored, order),
         training=node.flag("is_training") is not False,
     )
     return replace(operation, facts={**operation.facts, "input_shape": stored})  # in the log's own order

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from minrepro.frameworks.binding import Binding, Slot
-from minrepro.frameworks.building import Builder, Usage, laid_out, options
+from minrepro.frameworks.building import Builder, Usage, in_own_order, laid_out, options
 from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.jax.lift import spatial_letters
 from minrepro.frameworks.jax.ops import ADDERS, finished, precision_of, result_dtype
@@ -59,10 +59,7 @@ class JaxConvolution(Binding[Convolution]):
         padding = tuple(pad for pad in leaves(view.call.get("padding")) if isinstance(pad, int))
         if rank < 0 or len(view.shape("rhs")) != rank + 2 or len(padding) != 2 * rank:
             raise NoRule
-        x, w = (
-            tuple(size for _, size in sorted(zip(orders[role], view.shape(name))))
-            for role, name in (("input", "lhs"), ("weight", "rhs"))
-        )
+        x, w = in_own_order(view.shape("lhs"), orders["input"]), in_own_order(view.shape("rhs"), orders["weight"])
         batch_groups = view.integer("batch_group_count", 1)
         is_spread = view.call.get("lhs_dilation") is not None
         return Convolution(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minrepro.frameworks.building import Usage
+from minrepro.frameworks.building import Usage, in_own_order
 from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.tensorflow.lift import public_target
 from minrepro.model.strides import Shape, channels_last_order
@@ -28,16 +28,16 @@ def wanted_order(usage: Usage, rank: int) -> tuple[Shape, str | None]:
     return tuple(range(rank)), "NC" + "DHW"[5 - rank :]
 
 
-def in_own_order(stored: Shape | None, order: Shape) -> Shape:
+def own_sizes(stored: Shape | None, order: Shape) -> Shape:
     """Return the sizes of a tensor or an attribute in the family's order."""
     if stored is None or len(stored) != len(order):
         raise NoRule
-    return tuple(size for _, size in sorted(zip(order, stored)))
+    return in_own_order(stored, order)
 
 
 def spatial_attribute(view: CallView, name: str, order: Shape) -> Shape:
     """Return an attribute that has an item for each axis, such as `strides`, without those for batch and channels."""
-    batch, channels, *spatial = in_own_order(view.integers(name, len(order), 1), order)
+    batch, channels, *spatial = own_sizes(view.integers(name, len(order), 1), order)
     if (batch, channels) != (1, 1):
         raise NoRule
     return tuple(spatial)

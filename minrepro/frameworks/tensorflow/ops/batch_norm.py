@@ -9,7 +9,7 @@ from minrepro.frameworks.building import Builder, Usage, keywords, laid_out, opt
 from minrepro.frameworks.call_view import CallView
 from minrepro.frameworks.domains import Departure, ranks
 from minrepro.frameworks.tensorflow.calls import RAW
-from minrepro.frameworks.tensorflow.ops import image_order, in_own_order, wanted_order
+from minrepro.frameworks.tensorflow.ops import image_order, own_sizes, wanted_order
 from minrepro.model.program import Program
 from minrepro.ops.base import OUTPUT
 from minrepro.ops.batch_norm import PER_CHANNEL, BatchNorm
@@ -25,7 +25,7 @@ class TensorFlowBatchNorm(Binding[BatchNorm]):
 
     def read(self, view: CallView) -> BatchNorm:
         stored = view.shape("x")
-        shape = in_own_order(stored, image_order(view, max(len(stored), 4)))
+        shape = own_sizes(stored, image_order(view, max(len(stored), 4)))
         return BatchNorm(dtype=view.dtype("x"), input_shape=shape, training=bool(view.call.get("is_training", True)))
 
     def slots(self, view: CallView) -> dict[str, Slot]:

@@ -14,8 +14,8 @@ from minrepro.frameworks.tensorflow.lift import public
 from minrepro.frameworks.tensorflow.ops import (
     ADDERS,
     image_order,
-    in_own_order,
     names_of,
+    own_sizes,
     spatial_attribute,
     wanted_order,
 )
@@ -52,7 +52,7 @@ def _padding(view: CallView, order: Shape) -> Padding:
     if view.call.get("padding") != "EXPLICIT":
         raise NoRule
     pads = view.integers("explicit_paddings", 2 * len(order))
-    return tuple(zip(in_own_order(pads[::2], order)[2:], in_own_order(pads[1::2], order)[2:]))
+    return tuple(zip(own_sizes(pads[::2], order)[2:], own_sizes(pads[1::2], order)[2:]))
 
 
 def _explicit_paddings(op: Convolution, order: Shape) -> Shape:
@@ -78,12 +78,12 @@ class TensorFlowConvolution(Binding[Convolution]):
     def _filter(self, view: CallView) -> Shape:
         """Return the shape of the weight, in the family's order."""
         stored = view.sizes(_name_of(view, "filter"))
-        outputs, inputs, *kernel = in_own_order(stored, _filter_order(_rank(view)))
+        outputs, inputs, *kernel = own_sizes(stored, _filter_order(_rank(view)))
         return (inputs * outputs, 1, *kernel) if view.call.name in _DEPTHWISE else (outputs, inputs, *kernel)
 
     def read(self, view: CallView) -> Convolution:
         order, w = image_order(view, _rank(view)), self._filter(view)
-        x = in_own_order(view.sizes(_name_of(view, "input")), order)
+        x = own_sizes(view.sizes(_name_of(view, "input")), order)
         if min(*x, *w) < 1:
             raise NoRule
         is_depthwise = view.call.name in _DEPTHWISE
