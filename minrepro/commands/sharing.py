@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
+import msgspec
+
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import MOST_CONSTANTS_OF_A_LINE
 from minrepro.frameworks.vetting import harmless_variables
@@ -97,4 +99,6 @@ def shareable(recording: Recording, with_values: bool, with_kernels: bool) -> Re
         recording = replace(_coarsened(_without_series(recording)), values={})
     env = harmless_variables(recording.env)
     failure = symptom_of(recording.failure).masked(recording.mask.with_names(env.values()))
+    if recording.error_details.device_error is not None:
+        recording = replace(recording, details=msgspec.structs.replace(recording.error_details, device_error=None))
     return replace(recording, failure=failure, libraries=(), device_env={}, gpu_uuid=None, env=env)

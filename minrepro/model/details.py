@@ -16,9 +16,11 @@ class ErrorDetails(msgspec.Struct, frozen=True, tag="error"):
 
     was_caught: bool = False  # the script printed the error, went on, and exited with a failing status
     is_batching: bool = False  # a DataLoader was making one batch of the samples
-    device_error: bool = False  # the device was lost with it
+    device_error: str | None = None  # what an earlier kernel had left behind; never in a file that is sent
     nodes: tuple[str, ...] = ()  # of a TensorFlow graph, that the message names
     location: str | None = None  # where the user's code made that node
+    phase: str | None = None  # where the call that reported it does not tell
+    pattern: str | None = None  # of --match
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -39,6 +41,7 @@ class WrongGraph(msgspec.Struct, frozen=True, tag="wrong-graph"):
 
     check: Check
     scales: dict[str, float] = {}  # the size of each argument's values, by its position
+    phase: str | None = None
 
 
 class Timings(msgspec.Struct, frozen=True, tag="timings"):

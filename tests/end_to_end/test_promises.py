@@ -10,6 +10,7 @@ from helpers import FIXTURES, Finished, python
 from minrepro.commands.reduce import safe_guesses
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.model import archive, codec
+from minrepro.model.migration import migrated
 from minrepro.model.recording import Recording
 from minrepro.model.report import Report
 
@@ -70,3 +71,16 @@ def test_a_version_1_folder_is_resumed(name, error, tmp_path):
 
 def test_check_knows_a_version_1_script_with_an_assertion_of_its_own(tmp_path):
     assert python("-m", "minrepro", "check", FOLDERS / "v1-finished-nan/repro.py", cwd=tmp_path).returncode == 1
+
+
+def test_what_only_the_first_release_stored_is_migrated():
+    graph = {"backend": "aot_eager", "tensors": {}, "calls": []}
+    old = {
+        "framework": "torch",
+        "failure": {"kind": "nan"},
+        "details": {"check": {"kind": "finite"}},
+        "graphs": {"1": graph},
+    }
+    new = migrated(Recording, old)
+    assert new["graphs"]["1"]["options"] == {"backend": "aot_eager"} and new["details"]["type"] == "wrong-value"
+    assert migrated(ProgramGuess, {"description": "the op alone, on guessed values"})["has_guessed_values"]
