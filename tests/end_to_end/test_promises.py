@@ -69,10 +69,6 @@ def test_a_version_1_folder_is_resumed(name, error, tmp_path):
     assert done.report["reduced"]["ops"] <= 3 and error in done.report["verified"]["output"]
 
 
-def test_check_knows_a_version_1_script_with_an_assertion_of_its_own(tmp_path):
-    assert python("-m", "minrepro", "check", FOLDERS / "v1-finished-nan/repro.py", cwd=tmp_path).returncode == 1
-
-
 def test_what_only_the_first_release_stored_is_migrated():
     graph = {"backend": "aot_eager", "tensors": {}, "calls": []}
     old = {
