@@ -54,8 +54,10 @@ class Answer:
 
     @property
     def text(self) -> str:
-        rows = (f"| {escaped(row.version)} | {row.outcome} | {escaped(row.detail)} |" for row in self.rows)
-        return "\n".join([escaped(self.summary), "", f"| {escaped(self.package)} | Result | |", "|---|---|---|", *rows])
+        """Return the summary and the table of releases, in Markdown."""
+        header = [f"| {escaped(self.package)} | Result | |", "|---|---|---|"]
+        rows = [f"| {escaped(row.version)} | {row.outcome} | {escaped(row.detail)} |" for row in self.rows]
+        return "\n".join([escaped(self.summary), "", *header, *rows])
 
 
 def _requirement(text: str, versions: str = "") -> Requirement:
@@ -71,19 +73,32 @@ def _requirement(text: str, versions: str = "") -> Requirement:
     return requirement
 
 
+def _whether_fixed(name: str, versions: Sequence[Version], span: Span, is_a_range: bool) -> str:
+    last = versions[span.last_failing]
+    if span.passes_after is not None:
+        return f"It is fixed in {name} {versions[span.passes_after]}; {last} still fails."
+    newest = "the newest release"
+    if is_a_range:
+        newest += " of the range"
+    if last != versions[-1]:
+        newest += " that runs the script"
+    return f"It still fails in {name} {last}, {newest}."
+
+
+def _since_when(versions: Sequence[Version], span: Span) -> str:
+    first = versions[span.first_failing]
+    if span.passes_before is None:
+        return f"It fails as far back as {first}, and no older release was seen to pass."
+    text = f"It first fails in {first}; {versions[span.passes_before]} passes."
+    if span.first_failing - span.passes_before != 1:
+        text += " The releases between them decide nothing."
+    return text
+
+
 def _summary(name: str, versions: Sequence[Version], span: Span | None, is_a_range: bool) -> str:
     if span is None:
         return f"No release of {name} that was tried shows the failure."
-    first, last = versions[span.first_failing], versions[span.last_failing]
-    if span.passes_after is not None:
-        now = f"It is fixed in {name} {versions[span.passes_after]}; {last} still fails."
-    else:
-        which = (" of the range" if is_a_range else "") + (" that runs the script" if last != versions[-1] else "")
-        now = f"It still fails in {name} {last}, the newest release{which}."
-    if span.passes_before is None:
-        return f"{now} It fails as far back as {first}, and no older release was seen to pass."
-    gap = "" if span.first_failing - span.passes_before == 1 else " The releases between them decide nothing."
-    return f"{now} It first fails in {first}; {versions[span.passes_before]} passes.{gap}"
+    return f"{_whether_fixed(name, versions, span, is_a_range)} {_since_when(versions, span)}"
 
 
 class Bisection:
@@ -98,20 +113,28 @@ class Bisection:
         self._requirement = _requirement(package, versions)
         self._name = canonicalize_name(self._requirement.name)
         self._swaps_cudnn = re.fullmatch(r"nvidia-cudnn-cu\d+", self._name) is not None
-        self._python, self._source = python, source
+        self._python = python
+        self._source = source
         self._own = Interpreter.inspect(python)
-        self._others = [] if self._swaps_cudnn else [*self._imported(), *(str(_requirement(each)) for each in extra)]
+        self._others: list[str] = []  # what is installed beside each release
+        if not self._swaps_cudnn:
+            self._others += self._imported()
+            self._others += [str(_requirement(each)) for each in extra]
         self._versions = releases(self._name, str(self._requirement.specifier), python, source)
 
     def _with_extras(self, name: str, extras: set[str]) -> str:
-        """JAX's back end is an extra, so the one that the user has is taken."""
+        """Return the name as in `jax[cuda12]`. JAX's back end is an extra, so the user's own is the default."""
         if name == "jax" and not extras:
-            extras = {plugin.split("-")[1] for plugin in self._own.matching(r"jax-cuda\d+-plugin")} or {"cpu"}
-        return f"{name}[{','.join(sorted(extras))}]" if extras else name
+            plugins = self._own.matching(r"jax-cuda\d+-plugin")
+            extras = {plugin.split("-")[1] for plugin in plugins} or {"cpu"}
+        if not extras:
+            return name
+        return f"{name}[{','.join(sorted(extras))}]"
 
     def _imported(self) -> list[str]:
         """Return what else the script imports: numpy, and the frameworks at the user's own versions."""
-        names = set(re.findall(r"^(?:import|from) (\w+)", self._script.read_text(errors="replace"), re.MULTILINE))
+        code = self._script.read_text(errors="replace")
+        names = set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
         found = ["numpy"] if "numpy" in names and self._name != "numpy" else []
         for framework in names & self._own.frameworks.keys():
             pattern = framework_named(framework).distributions
@@ -122,6 +145,7 @@ class Bisection:
 
     @property
     def plan(self) -> str:
+        """Return what the search will download and run, in words for the user."""
         versions = self._versions
         what = "alone" if self._swaps_cudnn else " and ".join(["with what they depend on", *self._others])
         return (
@@ -131,6 +155,7 @@ class Bisection:
         )
 
     def _try(self, version: Version, budget: Budget) -> Tried:
+        """Install one release and run the script with it. A release that decides nothing is skipped."""
         budget.check()
         pinned = f"{self._with_extras(self._name, self._requirement.extras)}=={version}"
         try:
@@ -148,19 +173,34 @@ class Bisection:
             return Tried(str(version), "skipped", "the wheel holds no libcudnn")
         if row.outcome == "other failure":
             return Tried(str(version), "skipped", f"fails otherwise: {row.error}")
-        return Tried(str(version), _WORDS[row.outcome], ("its libcudnn was loaded" if self._swaps_cudnn else ""))
+        detail = "its libcudnn was loaded" if self._swaps_cudnn else ""
+        return Tried(str(version), _WORDS[row.outcome], detail)
 
     def _suspected(self) -> int | None:
-        """Return the release that the script's header names, or else the user's own."""
+        """Return the position of the release that the script's header names, or else of the user's own."""
         label = "cuDNN" if self._swaps_cudnn else re.escape(self._name.removesuffix("-cpu"))
         named = re.search(rf"\b{label} (\d[\w.+]*\w)", self._checker.docstring)
         seen = version_of(named[1] if named else self._own.packages.get(self._name))
-        alike = (
-            i for i, each in enumerate(self._versions) if seen and each.release[: len(seen.release)] == seen.release
-        )
+        if not seen:
+            return None
+        prefix = seen.release  # 9.1 stands for 9.1.0.70 too
+        alike = (position for position, each in enumerate(self._versions) if each.release[: len(prefix)] == prefix)
         return max(alike, default=None)
 
+    def _answer(self, span: Span | None, tried: dict[int, Tried]) -> Answer:
+        versions = self._versions
+        first_failing = None
+        if span and span.passes_before is not None:
+            first_failing = str(versions[span.first_failing])
+        fixed_in = None
+        if span and span.passes_after is not None:
+            fixed_in = str(versions[span.passes_after])
+        summary = _summary(self._name, versions, span, is_a_range=bool(self._requirement.specifier))
+        rows = tuple(tried[position] for position in sorted(tried, reverse=True))
+        return Answer(self._name, summary, first_failing, fixed_in, rows)
+
     def run(self, budget: Budget, progress: Progress) -> Answer:
+        """Search the releases. If the script's folder holds an issue, add the answer to that."""
         if not self._checker.knows_the_failure:  # it is not our script, so the user's own run says what to expect
             self._checker.run(self._python, None, budget)
         tried: dict[int, Tried] = {}
@@ -172,21 +212,15 @@ class Bisection:
             progress.notice(f"{self._name} {row.version}: {row.outcome}")
             return None if row.outcome == "skipped" else row.outcome == "fails"
 
-        versions, span = self._versions, find_span(len(self._versions), fails, self._suspected())
-        answer = Answer(
-            self._name,
-            _summary(self._name, versions, span, bool(self._requirement.specifier)),
-            str(versions[span.first_failing]) if span and span.passes_before is not None else None,
-            str(versions[span.passes_after]) if span and span.passes_after is not None else None,
-            tuple(tried[position] for position in sorted(tried, reverse=True)),
-        )
+        span = find_span(len(self._versions), fails, self._suspected())
+        answer = self._answer(span, tried)
         if self._folder is not None and (self._folder / ISSUE).is_file():
             _add_to_issue(self._folder / ISSUE, answer)
         return answer
 
 
 def _add_to_issue(path: Path, answer: Answer) -> None:
-    """An earlier table for the same package is replaced."""
+    """Append the answer to the issue. An earlier table for the same package is removed."""
     earlier = re.compile(rf"\n*^{re.escape(answer.heading)}\n.*?(?=\n+### |\Z)", re.MULTILINE | re.DOTALL)
     text = earlier.sub("", path.read_text("utf-8", "surrogateescape")).rstrip()
     path.write_text(f"{text}\n\n{answer.heading}\n\n{answer.text}\n", "utf-8", "surrogateescape")

@@ -54,8 +54,25 @@ def _cudnn_variables(folder: Path) -> dict[str, str]:
     found = sorted([*folder.glob("libcudnn.so.[0-9]"), *folder.glob("lib/libcudnn.so.[0-9]")])
     if not found:
         raise UsageError(f"--cudnn: there is no libcudnn.so.N in {folder}.")
-    first = {"LD_LIBRARY_PATH": str(found[-1].parent.resolve()), "LD_PRELOAD": str(found[-1].resolve())}
-    return {name: ":".join(filter(None, (value, os.environ.get(name)))) for name, value in first.items()}
+    library = found[-1]
+    return {
+        "LD_LIBRARY_PATH": _prepended("LD_LIBRARY_PATH", library.parent.resolve()),
+        "LD_PRELOAD": _prepended("LD_PRELOAD", library.resolve()),
+    }
+
+
+def _prepended(variable: str, path: Path) -> str:
+    """Return the value of a variable that lists paths, with `path` in front."""
+    others = os.environ.get(variable)
+    return f"{path}:{others}" if others else str(path)
+
+
+def _versions(python: str, with_cudnn: bool) -> str:
+    interpreter = Interpreter.inspect(python)
+    packages = {"Python": interpreter.version, **interpreter.frameworks}
+    if with_cudnn:
+        packages |= interpreter.matching(r"nvidia-cudnn-cu\d+")
+    return ", ".join(f"{name} {version}" for name, version in packages.items())
 
 
 class Checker:
@@ -71,25 +88,38 @@ class Checker:
     def knows_the_failure(self) -> bool:
         return bool(self._expected)
 
+    def _seconds_at_rest(self) -> float | None:
+        """Return after how long at rest the script counts as hung, if a hang is expected."""
+        limits = (symptom.seconds_at_rest for symptom in self._expected)
+        return next(filter(None, limits), None)
+
+    def _script_name(self) -> str:
+        is_repro_here = self._path == str(Path.cwd() / SCRIPT_NAME)
+        return SCRIPT_NAME if is_repro_here else self._path
+
     def run(self, python: str, cudnn: Path | None, budget: Budget, is_isolated: bool = False) -> Row:
-        """With `is_isolated`, no variable can put another copy of a package before the interpreter's own."""
-        changes, path = _cudnn_variables(cudnn) if cudnn else {}, self._path
-        interpreter = Interpreter.inspect(python)
-        packages = {"Python": interpreter.version, **interpreter.frameworks}
-        packages |= {} if cudnn else interpreter.matching(r"nvidia-cudnn-cu\d+")
-        versions = ", ".join(f"{name} {version}" for name, version in packages.items())
-        hangs_after = next(filter(None, (symptom.seconds_at_rest for symptom in self._expected)), None)
-        argv, env = [python, *(["-E"] if is_isolated else []), path], {**own_environment(), **changes}
-        watched = run_watched(argv, Path.cwd(), env, budget, _TIMEOUT_S, hangs_after)
-        outcome = replace(watched.outcome, script_name=SCRIPT_NAME if path == str(Path.cwd() / SCRIPT_NAME) else path)
+        """Run the script in one interpreter, with the cuDNN in the folder `cudnn` if that is given.
+
+        With `is_isolated`, no variable can put another copy of a package before the interpreter's own.
+        """
+        changes = _cudnn_variables(cudnn) if cudnn else {}
+        versions = _versions(python, with_cudnn=cudnn is None)
+        flags = ["-E"] if is_isolated else []
+        argv = [python, *flags, self._path]
+        env = {**own_environment(), **changes}
+        watched = run_watched(argv, Path.cwd(), env, budget, _TIMEOUT_S, self._seconds_at_rest())
+        outcome = replace(watched.outcome, script_name=self._script_name())
         if cudnn is not None:
             wanted = changes["LD_LIBRARY_PATH"].partition(":")[0]
             used = {str(Path(path).parent) for path in watched.libraries if "libcudnn" in Path(path).name}
             if used != {wanted}:
-                return Row(python, versions, "other failure", f"cuDNN came from {', '.join(sorted(used)) or 'nowhere'}")
+                origin = ", ".join(sorted(used)) or "nowhere"
+                return Row(python, versions, "other failure", f"cuDNN came from {origin}")
             versions += f", cuDNN loaded from {wanted}"
-        self._expected = self._expected or [symptom_of(failure, "same script") for failure in outcome.failures[:1]]
-        return Row(python, versions, _ending(outcome, self._expected), "" if outcome.passed else outcome.summary)
+        if not self._expected and outcome.failures:
+            self._expected = [symptom_of(outcome.failures[0], "same script")]
+        error = "" if outcome.passed else outcome.summary
+        return Row(python, versions, _ending(outcome, self._expected), error)
 
 
 def check(script: Path, pythons: Sequence[str], cudnn: Path | None, budget: Budget) -> list[Row]:
@@ -100,4 +130,8 @@ def check(script: Path, pythons: Sequence[str], cudnn: Path | None, budget: Budg
 def exit_code(rows: Sequence[Row]) -> int:
     """Return the status that `git bisect run` expects."""
     endings = {row.outcome for row in rows}
-    return 1 if "same failure" in endings else 125 if "other failure" in endings else 0
+    if "same failure" in endings:
+        return 1
+    if "other failure" in endings:
+        return 125  # skip this commit
+    return 0

@@ -33,28 +33,35 @@ def minimize_in_folder(
     found: Found[T], oracle: Oracle[T], wrapping: Wrapping, session: Session, store: Callable[[Guess[T]], None]
 ) -> Minimized[T]:
     """Minimize, with the best script on disk all the while. `store` saves what it takes to resume from a case."""
-    subject, stored_at = oracle.subject, 0.0
+    subject = oracle.subject
+    stored_at = 0.0
     latest = found.guess
 
     def save(case: T) -> None:
         nonlocal latest, stored_at
-        latest, script = replace(found.guess, program=case), subject.render(case)
+        script = subject.render(case)
+        latest = replace(found.guess, program=case)
         session.progress.size(subject.measure(case))
         session.folder.write_draft(wrapping.wrapped(script, oracle.title(case)))
-        if not script.files and time.monotonic() > stored_at + _SAVE_INTERVAL_S:  # values may be hundreds of megabytes
+        is_due = time.monotonic() > stored_at + _SAVE_INTERVAL_S
+        if is_due and not script.files:  # values may be hundreds of megabytes
             stored_at = time.monotonic()
             store(latest)
 
     minimized = minimize(found, oracle, wrapping, save)
-    if minimized.stopped or not minimized.delivered or not minimized.delivered.script.files:
+    delivers_files = minimized.delivered and minimized.delivered.script.files
+    if minimized.stopped or not delivers_files:
         store(latest)
     return minimized
 
 
 def conclusion_of(minimized: Minimized[T], known: Report, wrapping: Wrapping, session: Session) -> Conclusion:
     """Add to what is `known` the verdict of the gate. Nothing else says `reproduced`."""
-    case, delivered, oracle = minimized.case, minimized.delivered, minimized.oracle
-    failure, plain = oracle.symptom.failure, oracle.subject.present(case)
+    case = minimized.case
+    delivered = minimized.delivered
+    oracle = minimized.oracle
+    failure = oracle.symptom.failure
+    plain = oracle.subject.present(case)
     is_verified = delivered is not None and delivered.holds
     report = replace(
         known,
@@ -68,9 +75,9 @@ def conclusion_of(minimized: Minimized[T], known: Report, wrapping: Wrapping, se
         findings = notes.about_runs(delivered.verified, failure, wrapping.changes_code(plain))
         report = replace(report, verified=delivered.verified).with_findings(*findings)
     if minimized.stopped:
-        report = report.with_findings(
-            notes.stopped_early(minimized.stopped, session.folder.resumable_path, True, is_verified)
-        )
+        resume = session.folder.resumable_path
+        note = notes.stopped_early(minimized.stopped, resume, has_script=True, is_verified=is_verified)
+        report = report.with_findings(note)
     if delivered is not None and is_verified:
         return Conclusion(report, delivered.script)
     return Conclusion(report, wrapping.wrapped(plain, oracle.title(case)))

@@ -30,25 +30,33 @@ class Checkup:
 
 
 def _checkup(interpreter: Interpreter, framework: str, gpus: list[Gpu], threads: Threads, budget: Budget) -> Checkup:
-    fault, version = driver_fault(), interpreter.frameworks[framework]
+    """Run the smoke test in one framework. If it fails, look for fixes that work."""
+    fault = driver_fault()
+    version = interpreter.frameworks[framework]
     has_neighbours = any(not gpu.is_idle for gpu in visible(gpus))
-    env = {**own_environment(), **(ON_DEMAND if has_neighbours else {})}
-    script = smoke_test([framework], bool(gpus or fault))
+    env = dict(own_environment())
+    if has_neighbours:
+        env.update(ON_DEMAND)
+    script = smoke_test([framework], on_gpu=bool(gpus or fault))
     watched = run_smoke_test(interpreter.path, script, env, budget)
     machine = Machine(interpreter, gpus, [framework], watched.libraries, fault)
     if watched.outcome.passed and not script.on_gpu:
         note = Note("There is no GPU here, as on a login node. A convolution works on the CPU.", "device")
-        return Checkup(framework, version, "no-gpu", None, (machine.foreign_build(framework) or note,), ())
+        finding = machine.foreign_build(framework) or note
+        return Checkup(framework, version, "no-gpu", error=None, findings=(finding,), fixes=())
     findings = (*machine.findings(), *machine.loaded_libraries())
     if not watched.outcome.passed:
         fixes = working_fixes(machine, interpreter.path, script, env, threads, budget)
         return Checkup(framework, version, "broken", watched.outcome.summary, findings, fixes)
     is_sound = not any(note.kind in ("hardware", "build", "device") for note in findings)
-    return Checkup(framework, version, "ok" if is_sound else "broken", None, findings, ())
+    status = "ok" if is_sound else "broken"
+    return Checkup(framework, version, status, error=None, findings=findings, fixes=())
 
 
 def doctor(python: str, budget: Budget) -> list[Checkup]:
-    interpreter, gpus = Interpreter.inspect(python), all_gpus()
+    """Return a checkup of each framework that the interpreter has."""
+    interpreter = Interpreter.inspect(python)
+    gpus = all_gpus()
     names = list(interpreter.frameworks)
     if not names:
         raise UsageError(f"None of torch, jax and tensorflow is installed in {python}. Name another with --python.")

@@ -40,21 +40,32 @@ def after_failure(framework: Framework, symptom: Symptom, env: Mapping[str, str]
     """Expect the guesses. An import reads the variables, so fresh runs wait until it is known whether those stay."""
     preparation = symptom.preparation(framework)
     spare = preparation.spare_workers if has_room else 0
-    fresh_runs = _fresh_runs(symptom, env, on_gpu) if preparation.has_fresh_runs and not env else ()
+    expects_fresh_runs = preparation.has_fresh_runs and not env
+    fresh_runs = _fresh_runs(symptom, env, on_gpu) if expects_fresh_runs else ()
     return Hint(framework.name, env, spare, fresh_runs, drops_env=bool(env))
 
 
 def after_finding(framework: Framework, symptom: Symptom, program: Program) -> Hint:
     """Expect trials like this Program. Where they keep the driver busy, the gate's processes open the device now."""
     preparation = symptom.preparation(framework)
-    spare = preparation.spare_workers if program.on_gpu and program.free_bytes is None else 0
+    has_room = program.on_gpu and program.free_bytes is None
+    spare = preparation.spare_workers if has_room else 0
     open_device = framework.open_device if spare and preparation.opens_device else None
     keeps_variables = len(program.env) < 2  # of several, the result seldom keeps all
-    fresh_runs = (
-        _fresh_runs(symptom, program.env, program.on_gpu) if preparation.has_fresh_runs and keeps_variables else ()
-    )
+    expects_fresh_runs = preparation.has_fresh_runs and keeps_variables
+    fresh_runs = _fresh_runs(symptom, program.env, program.on_gpu) if expects_fresh_runs else ()
     has_kernels = any(map(framework.holds_users_code, program.calls))
-    return Hint(framework.name, program.env, spare, fresh_runs, open_device, "gpu" if has_kernels else None)
+    hint = Hint(framework.name, program.env, spare, fresh_runs, open_device)
+    return replace(hint, compiles_for="gpu") if has_kernels else hint
+
+
+def _failures_of(process: Process) -> list[Failure] | None:
+    """Return what the probe has found or the chain of an uncaught error, or None if the process has not failed."""
+    if process.finding is not None:
+        return [Failure(process.finding["kind"], "", process.finding["message"])]
+    if process.ending is not None and process.ending["evidence"] == "uncaught":
+        return [Failure("exception", link["type"], link["message"]) for link in process.ending["chain"]]
+    return None
 
 
 def _has_room_while_exiting(process: Process, workers: int, session: Session) -> bool:
@@ -69,7 +80,8 @@ def _has_room_while_exiting(process: Process, workers: int, session: Session) ->
     gpu = with_uuid(process.description["device"].get("uuid"), visible(gpus)[:1])
     if gpu is None or not is_numbered_as_listed(gpus, os.environ) or gpu.faults:
         return False
-    return session.was_idle(gpu) and gpu.processes <= 1 and allowed_workers(gpu, shared=False) >= workers
+    is_job_alone = session.was_idle(gpu) and gpu.processes <= 1
+    return is_job_alone and allowed_workers(gpu, shared=False) >= workers
 
 
 class JobForecast:
@@ -83,6 +95,7 @@ class JobForecast:
         self._has_compiled = False
 
     def poll(self) -> None:
+        """Look at the job once, and tell the runner which trials to expect."""
         options = self._session.options
         if options.source or options.ray or options.devices:
             return
@@ -92,10 +105,12 @@ class JobForecast:
         folder, runner = self._followed
         process = Process(folder)
         if not self._has_compiled and process.has_graphs:
-            self._has_compiled, description = True, process.description
+            self._has_compiled = True
+            description = process.description
             hint = Hint(description["frameworks"][0], description["env"])
             runner.expect(replace(hint, compiles_for="gpu" if "gpu" in description["environment"] else "cpu"))
-        self._after_failure = self._after_failure or self._if_failed(process)
+        if self._after_failure is None:
+            self._after_failure = self._if_failed(process)
         if self._after_failure is not None:  # again and again, since spare workers open a few at a time
             runner.expect(self._after_failure)
 
@@ -105,24 +120,24 @@ class JobForecast:
             return
         for process in Process.all_in(self._journal):
             if frameworks := process.description["frameworks"]:
-                runner = self._session.runner(self._session.options.local_python() or process.description["python"])
+                python = self._session.options.local_python() or process.description["python"]
+                runner = self._session.runner(python)
                 runner.expect(Hint(frameworks[0], process.description["env"]))
                 framework_named(frameworks[0])  # imports our code for it now, and not after the failure
                 self._followed = process.folder, runner
                 return
 
     def _if_failed(self, process: Process) -> Hint | None:
-        """An interpreter takes about a second to exit after its error."""
-        if process.finding is not None:
-            failures = [Failure(process.finding["kind"], "", process.finding["message"])]
-        elif process.ending is not None and process.ending["evidence"] == "uncaught":
-            failures = [Failure("exception", link["type"], link["message"]) for link in process.ending["chain"]]
-        else:
+        """Return what to expect if the process has failed. It takes about a second to exit, which is time to use."""
+        failures = _failures_of(process)
+        if failures is None:
             return None
         description = process.description
-        framework, on_gpu = framework_named(description["frameworks"][-1]), "gpu" in description["environment"]
-        hints = [after_failure(framework, symptom_of(each), description["env"], on_gpu, on_gpu) for each in failures]
+        framework = framework_named(description["frameworks"][-1])
+        on_gpu = "gpu" in description["environment"]
+        symptoms = [symptom_of(failure) for failure in failures]
+        hints = [after_failure(framework, symptom, description["env"], on_gpu, has_room=on_gpu) for symptom in symptoms]
         hint = max(hints, key=lambda hint: (hint.spare_workers, len(hint.fresh_runs)))
-        may_share = all(symptom_of(each).preparation(framework).shares_with_job for each in failures)
+        may_share = all(symptom.preparation(framework).shares_with_job for symptom in symptoms)
         has_room = may_share and _has_room_while_exiting(process, hint.spare_workers, self._session)
         return hint if has_room else replace(hint, spare_workers=0)

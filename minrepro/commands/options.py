@@ -46,19 +46,19 @@ class Options:
     stdout_is_ours: bool = False  # the script's standard output then goes to standard error
 
     def __post_init__(self) -> None:
-        if len(asked := asked_for(vars(self))) > 1:
-            raise UsageError(f"Choose one of {' and '.join(sorted(f'--{kind.option}' for kind in asked))}.")
+        asked = asked_for(vars(self))
+        if len(asked) > 1:
+            flags = sorted(f"--{kind.option}" for kind in asked)
+            raise UsageError(f"Choose one of {' and '.join(flags)}.")
         if self.compare not in (None, "cpu", "eager"):
             raise UsageError("--compare takes only: cpu, eager.")
+        # `not >=` and `not >` refuse a NaN too.
         if self.hang is not None and not self.hang >= _SHORTEST_HANG_S:
             raise UsageError(f"--hang takes at least {_SHORTEST_HANG_S:g} s.")
         if not self.budget > 0 or (self.jobs is not None and self.jobs < 0):
             raise UsageError("The budget and the number of jobs must be above 0.")
-        try:
-            if self.match is not None and re.search(self.match, ""):
-                raise UsageError("--match: this pattern matches every line.")
-        except re.error as error:
-            raise UsageError(f"--match: not a regular expression: {error}.") from error
+        if self.match is not None:
+            _check_pattern(self.match)
 
     @staticmethod
     def from_keywords(keywords: Mapping[str, Any]) -> Options:
@@ -66,7 +66,8 @@ class Options:
         known = {field.name: field for field in dataclasses.fields(Options)}
         for name in keywords.keys() - known.keys():
             close = difflib.get_close_matches(name, known, n=1)
-            raise UsageError(f"There is no option {name!r}.{f' Did you mean {close[0]!r}?' if close else ''}")
+            suggestion = f" Did you mean {close[0]!r}?" if close else ""
+            raise UsageError(f"There is no option {name!r}.{suggestion}")
         given = {name: _plain(value) for name, value in keywords.items() if value is not None}
         try:
             return msgspec.convert(given, Options, strict=False, dec_hook=lambda _, path: Path(path))
@@ -80,13 +81,26 @@ class Options:
 
     def for_probe(self) -> ProbeOptions:
         watched = self.watched
-        return {**(watched.probe_options(vars(self)[watched.option or ""]) if watched else {}), "sync": self.sync}
+        if watched is None:
+            return {"sync": self.sync}
+        value = vars(self)[watched.option or ""]
+        return {**watched.probe_options(value), "sync": self.sync}
 
     def local_python(self) -> str | None:
         """Return the interpreter that was named, unless it is one that only the cluster's nodes have."""
-        if self.python is None or (self.ray is not None and shutil.which(self.python) is None):
+        if self.python is None:
             return None
-        return find_python(self.python)
+        is_only_on_cluster = self.ray is not None and shutil.which(self.python) is None
+        return None if is_only_on_cluster else find_python(self.python)
+
+
+def _check_pattern(pattern: str) -> None:
+    try:
+        matches_everything = re.search(pattern, "") is not None
+    except re.error as error:
+        raise UsageError(f"--match: not a regular expression: {error}.") from error
+    if matches_everything:
+        raise UsageError("--match: this pattern matches every line.")
 
 
 def _plain(value: Any) -> Any:

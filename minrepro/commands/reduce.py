@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -45,15 +45,19 @@ def local_paths(name: str, downloads: Path) -> list[Path]:
         return [Path(name)]
     paths = []
     for text in gists.recordings_at(name):
-        paths.append(downloads / f"gist-{len(list(downloads.iterdir())) + 1}.txt")
-        paths[-1].write_text(text, errors="replace")
+        number = len(list(downloads.iterdir())) + 1
+        path = downloads / f"gist-{number}.txt"
+        path.write_text(text, errors="replace")
+        paths.append(path)
     return paths
 
 
 def _load(path: Path) -> Recording:
+    """Read a recording from a file or a stopped run's folder, and keep only its harmless variables."""
     if path.is_dir() and not (path / RESUME_RECORDING).is_file():
         raise UsageError(f"{path} holds no unfinished reduction: it has ended, or the failure was never recorded.")
-    recording = archive.read(path / RESUME_RECORDING if path.is_dir() else path, Recording)
+    file = path / RESUME_RECORDING if path.is_dir() else path
+    recording = archive.read(file, Recording)
     if len(recording.events) + len(recording.earlier) > MAX_EVENTS:
         raise UsageError(f"{path} holds more than {MAX_EVENTS:,} ops.")
     return replace(recording, env=harmless_variables(recording.env), device_env={})
@@ -62,9 +66,14 @@ def _load(path: Path) -> Recording:
 def safe_guesses(
     recording: Recording, libraries: Collection[str], first: Sequence[ProgramGuess] = ()
 ) -> tuple[list[ProgramGuess], set[str]]:
-    """Return all the guesses at once, so that a damaged recording is refused before anything runs."""
-    framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
-    guesses, refused = [], set()
+    """Return the guesses with only the calls that are safe to run, and the names of the calls that were refused.
+
+    All are made at once, so that a damaged recording is refused before anything runs.
+    """
+    framework = framework_named(recording.framework)
+    symptom = symptom_of(recording.failure)
+    guesses = []
+    refused = set()
     try:
         if recording.failure.pattern is not None:
             re.compile(recording.failure.pattern)
@@ -75,16 +84,32 @@ def safe_guesses(
             program, dropped = vetted(framework, guess.program, libraries)
             refused |= dropped
             if program.calls:
-                compile(framework.render(program, symptom.check_lines).source, "repro.py", "exec", dont_inherit=True)
+                script = framework.render(program, symptom.check_lines)
+                compile(script.source, "repro.py", "exec", dont_inherit=True)
                 guesses.append(replace(guess, program=program))
     except Exception as error:  # a lift may trip over nonsense anywhere
         raise UsageError(f"The recording is damaged: {type(error).__name__}: {str(error)[:200]}") from error
     return guesses, refused
 
 
+def _differences(here: Mapping[str, object], there: Mapping[str, object], keys: Sequence[str]) -> list[str]:
+    """Describe each of `keys` that both machines have and that differs. Versions are compared as versions."""
+    differences = []
+    for key in keys:
+        if key not in here or key not in there:
+            continue
+        ours = version_of(here[key]) or here[key]
+        theirs = version_of(there[key]) or there[key]
+        if ours != theirs:
+            differences.append(f"{key} is {here[key]} here, and was {there[key]}")
+    return differences
+
+
 def _local_environment(recording: Recording, python: str) -> tuple[dict[str, object], list[Note]]:
     """Return this machine, and how it differs from the recorded one."""
-    interpreter, name, there = Interpreter.inspect(python), recording.framework, recording.environment
+    interpreter = Interpreter.inspect(python)
+    name = recording.framework
+    there = recording.environment
     pinned = version_of(there.get(name))
     install = f"pip install {name}=={pinned}" if pinned else f"pip install {name}"
     if name not in interpreter.frameworks:
@@ -97,29 +122,38 @@ def _local_environment(recording: Recording, python: str) -> tuple[dict[str, obj
             here["cudnn"] = interpreter.cudnn_version()
         if cudnn := version_of(there.get("cudnn")):
             install += "".join(f" '{wheel}=={cudnn}.*'" for wheel in wheels)
-    shared = [key for key in (name, "cudnn", "gpu") if key in here and key in there]
-    differing = [
-        key for key in shared if (version_of(here[key]) or here[key]) != (version_of(there[key]) or there[key])
-    ]
-    facts = "; ".join(f"{key} is {here[key]} here, and was {there[key]}" for key in differing)
+    differences = _differences(here, there, (name, "cudnn", "gpu"))
+    if not differences:
+        return here, []
+    facts = "; ".join(differences)
     text = f"This is not the recorded stack, so a pass here does not mean no bug: {facts}. To match it: {install}"
-    return here, [Note(text, "stack")] if differing else []
+    return here, [Note(text, "stack")]
 
 
 def _unknown_flags(recording: Recording, runner: Runner, budget: Budget) -> list[str]:
-    """XLA ends any process that is given a flag it does not know. That may be the recorded failure itself."""
+    """Return the recorded flags that this version of XLA does not know.
+
+    XLA ends any process that is given such a flag. If that is the recorded failure itself, none is returned.
+    """
     if not xla_flags.has_any(recording.env) or xla_flags.unknown_in(recording.failure.message):
         return []
-    framework, unknown = framework_named(recording.framework), list[str]()
+    framework = framework_named(recording.framework)
+    unknown: list[str] = []
     with contextlib.suppress(Stopped):
         while True:  # each variable is checked in its turn
             env = {**xla_flags.without(recording.env, unknown), **_ON_THE_CPU}
-            script = framework.render(framework.through_xla(framework.trivial_program(False, env)))
-            found = xla_flags.unknown_in(runner.run(script, Isolation.COLD, IMPORT_TIMEOUT_S, budget).output)
+            program = framework.through_xla(framework.trivial_program(False, env))
+            outcome = runner.run(framework.render(program), Isolation.COLD, IMPORT_TIMEOUT_S, budget)
+            found = xla_flags.unknown_in(outcome.output)
             if set(found) <= set(unknown):
                 break
             unknown += found
     return unknown
+
+
+def _without_flags(guess: ProgramGuess, flags: list[str]) -> ProgramGuess:
+    env = xla_flags.without(guess.program.env, flags)
+    return replace(guess, program=replace(guess.program, env=env))
 
 
 def _best_so_far(path: Path) -> list[ProgramGuess]:
@@ -129,7 +163,10 @@ def _best_so_far(path: Path) -> list[ProgramGuess]:
 
 
 def _resume_source(folder: Path, options: Options, progress: Progress, budget: Budget) -> Result:
-    """What such a folder holds is code, so one that may be a stranger's is run only when the user says so."""
+    """Go on with a stopped reduction of source.
+
+    What such a folder holds is code, so one that may be a stranger's is run only when the user says so.
+    """
     from minrepro.commands.source import SourceJob, origin_of, reduce_source  # libcst is slow to import
 
     job = archive.read(folder / RESUME_SOURCE, SourceJob)
@@ -141,43 +178,62 @@ def _resume_source(folder: Path, options: Options, progress: Progress, budget: B
             )
         job = replace(job, python=find_python(None), working_folder=str(Path.cwd()))
     job = replace(job, python=find_python(options.python or job.python))
-    with open_session(options, progress, budget, folder.stem, resumed=None if options.out else folder) as session:
+    resumed = None if options.out else folder
+    with open_session(options, progress, budget, folder.stem, resumed=resumed) as session:
         return reduce_source(session, job)
+
+
+def _first_failure(paths: Sequence[Path]) -> tuple[Recording, Path]:
+    """Return the recording that failed first, with the ranks of all, and its path. A lost peer is only an effect."""
+    loaded = [(_load(path), path) for path in paths]
+    first, path = min(loaded, key=lambda pair: (is_peer_lost(pair[0].failure), pair[0].time))
+    by_number = {rank.rank: rank for each, _ in loaded for rank in each.ranks}  # each node has recorded its own
+    ranks = tuple(by_number[number] for number in sorted(by_number))
+    return replace(first, ranks=ranks), path
+
+
+def _notes_on_calls_left_out(recording: Recording, refused: set[str]) -> list[Note]:
+    notes = []
+    if KERNEL_LAUNCH in refused:
+        notes.append(Note("It holds the source of a Triton kernel, which was not run. If you trust it, add --source."))
+    elif any(event.call.target == KERNEL_LAUNCH and not event.replayable for event in recording.events):
+        notes.append(Note("The job launched its own Triton kernels. To include them, record with --with-kernels."))
+    if others := refused - {KERNEL_LAUNCH}:
+        listed = ", ".join(sorted(others)[:5])
+        notes.append(Note(f"Not run, as no plain tensor operation: {listed}. --allow-import NAME admits a library's."))
+    return notes
 
 
 def reduce_recordings(
     paths: Sequence[Path], libraries: Collection[str], options: Options, progress: Progress, budget: Budget
 ) -> Result:
-    """Of several recordings, the first failure is reduced. A folder is resumed in place."""
+    """Reduce the first failure among the recordings. A folder is resumed in place."""
     if len(paths) == 1 and (paths[0] / RESUME_SOURCE).is_file():
         return _resume_source(paths[0], options, progress, budget)
-    loaded = [(_load(path), path) for path in paths]
-    recording, path = min(loaded, key=lambda pair: (is_peer_lost(pair[0].failure), pair[0].time))
-    ranks = {rank.rank: rank for each, _ in loaded for rank in each.ranks}  # each node has recorded its own
-    recording = replace(recording, ranks=tuple(ranks[number] for number in sorted(ranks)))
-    guesses, refused = safe_guesses(recording, (*libraries, *([KERNELS] if options.source else [])), _best_so_far(path))
+    recording, path = _first_failure(paths)
+    allowed = (*libraries, KERNELS) if options.source else tuple(libraries)
+    guesses, refused = safe_guesses(recording, allowed, _best_so_far(path))
     python = options.local_python() or find_python(None)
-    here, notes = ({**recording.environment}, []) if options.ray else _local_environment(recording, python)
-    if KERNEL_LAUNCH in refused:
-        refused.remove(KERNEL_LAUNCH)
-        notes.append(Note("It holds the source of a Triton kernel, which was not run. If you trust it, add --source."))
-    elif any(event.call.target == KERNEL_LAUNCH and not event.replayable for event in recording.events):
-        notes.append(Note("The job launched its own Triton kernels. To include them, record with --with-kernels."))
-    if refused:
-        listed = ", ".join(sorted(refused)[:5])
-        notes.append(Note(f"Not run, as no plain tensor operation: {listed}. --allow-import NAME admits a library's."))
+    notes: list[Note] = []
+    if options.ray:
+        here = dict(recording.environment)
+    else:
+        here, notes = _local_environment(recording, python)
+    notes += _notes_on_calls_left_out(recording, refused)
     for note in notes:
         progress.notice(note.text)
+
     resumed = path if path.is_dir() and options.out is None else None
     with open_session(options, progress, budget, path.stem, resumed=resumed) as session:
         if resumed is None:
             session.folder.save_recording(recording, session.threads)
         recording = replace(recording, environment={**here, "recorded": recording.environment})
-        if unknown := [] if options.ray else _unknown_flags(recording, session.runner(python), budget):
+        unknown = [] if options.ray else _unknown_flags(recording, session.runner(python), budget)
+        if unknown:
             text = f"This version of XLA does not know these flags, so they were left out: {' '.join(unknown)}"
             notes.append(Note(text, "stack"))
             progress.notice(text)
             recording = replace(recording, env=xla_flags.without(recording.env, unknown))
-            programs = (replace(g.program, env=xla_flags.without(g.program.env, unknown)) for g in guesses)
-            guesses = [replace(guess, program=program) for guess, program in zip(guesses, programs)]
-        return Investigation(session, recording, python, guesses).run(Report("not-reproduced", findings=tuple(notes)))
+            guesses = [_without_flags(guess, unknown) for guess in guesses]
+        known = Report("not-reproduced", findings=tuple(notes))
+        return Investigation(session, recording, python, guesses).run(known)

@@ -26,4 +26,5 @@ class Result:
         cause = escaped(report.cause.statement) if report.cause else ""
         code = fenced(self.source, "python") if self.source else ""
         listed = explanation_text(report, with_values=True)
-        return "\n\n".join(filter(None, (f"**{self.verdict}**: {escaped(str(self.folder))}", code, cause, listed)))
+        heading = f"**{self.verdict}**: {escaped(str(self.folder))}"
+        return "\n\n".join(part for part in (heading, code, cause, listed) if part)

@@ -59,17 +59,26 @@ class _Watch:
 
 
 def _reject_bad_input(blame: Blame, command: Command) -> None:
+    """Raise a UsageError if the script could not even start: it has a syntax error, or lacks a module to run."""
     failure = blame.failure
     if blame.in_framework:
         return
     if failure.type in ("SyntaxError", "IndentationError", "TabError"):
         raise UsageError(f"The script has a syntax error: {failure.message}")
-    missing = next((name for name in (*FRAMEWORKS, "IPython") if failure.message == f"No module named '{name}'"), None)
-    if missing is not None:
-        python = blame.process.description["python"] if blame.process else command.python
-        raise UsageError(f"{missing} is not installed in {python}. Name the interpreter that has it with --python.")
-    if command.argv[1:2] == ("-m",) and f"No module named {command.argv[2].partition('.')[0]}" in failure.message:
-        raise UsageError(f"No such module: {command.argv[2]}")
+    for name in (*FRAMEWORKS, "IPython"):
+        if failure.message == f"No module named '{name}'":
+            python = blame.process.description["python"] if blame.process else command.python
+            raise UsageError(f"{name} is not installed in {python}. Name the interpreter that has it with --python.")
+    if command.argv[1:2] == ("-m",):
+        module = command.argv[2]
+        package = module.partition(".")[0]
+        if f"No module named {package}" in failure.message:
+            raise UsageError(f"No such module: {module}")
+
+
+def _ended_without_script(result: Result) -> bool:
+    """Return whether the search found no script, although nothing stopped it."""
+    return result.source is None and not result.report.stopped
 
 
 class _Runs:
@@ -119,7 +128,11 @@ class _Runs:
             return self._reduce_source(blame, recording)
         if recording is None:
             return session.finish(self._without_op(blame, run))
+        return self._reduce(blame, recording)
 
+    def _reduce(self, blame: Blame, recording: Recording) -> Result:
+        """Investigate the recording. While that gives no script, try each other way that is allowed."""
+        session = self._session
         had_company = self._job is not None and self._job.is_running and recording.gpu_uuid is not None
         result = self._investigate(blame, recording)
         self._wait_for_job()
@@ -127,9 +140,9 @@ class _Runs:
             result = self._investigate(blame, recording)  # the job has given its device memory back
         if session.budget.is_interrupted:
             return result
-        if result.source is None and not result.report.stopped and self._may_save_lost_values(recording):
+        if _ended_without_script(result) and self._may_save_lost_values(recording):
             result = self._after_second_look(blame, recording)
-        if result.source is None and not result.report.stopped and self._may_reduce_source(blame):
+        if _ended_without_script(result) and self._may_reduce_source(blame):
             return self._reduce_source(blame, recording)
         return result
 
@@ -148,10 +161,14 @@ class _Runs:
         session.folder.redactor.learn(own_variables(run))
         for fault in _tracer_faults(run):
             session.progress.notice(f"The tracer met a problem, and the script went on: {fault}")
-        return run, next(iter(find_blames(run, session.options.match)), None)
+        blames = find_blames(run, session.options.match)
+        return run, next(iter(blames), None)
 
     def _tracing_may_hide_it(self, run: Run) -> bool:
-        """PyTorch's public calls are seen through a mode, which code that looks for modes may act on."""
+        """Return whether the tracer itself may have kept the first run from failing.
+
+        PyTorch's public calls are seen through a mode, which code that looks for modes may act on.
+        """
         used_torch = any("torch" in process.description["frameworks"] for process in Process.all_in(run.journal))
         return used_torch and self._shows_in_source and self._runs == 1
 
@@ -167,16 +184,16 @@ class _Runs:
 
     @staticmethod
     def _without_op(blame: Blame, run: Run) -> Report:
+        """Return the report for a failure of which no recording could be made."""
         is_attached = (run.journal / layout.ATTACHED).exists()
-        finding = Note(symptom_of(blame.failure).without_op() if is_attached else _not_attached(run.journal))
-        report = Report("not-reproduced", blame.failure, findings=(finding,))
+        text = symptom_of(blame.failure).without_op() if is_attached else _not_attached(run.journal)
+        report = Report("not-reproduced", blame.failure, findings=(Note(text),))
         if error := survived_error(run):
             report = report.with_findings(notes.survived(error))
         if blame.process is not None:
             seen = blame.process.description
-            report = replace(
-                report, framework=next(reversed(seen["frameworks"]), None), environment=seen["environment"]
-            )
+            framework = next(reversed(seen["frameworks"]), None)
+            report = replace(report, framework=framework, environment=seen["environment"])
         return replace(report, stopped="interrupted") if run.was_interrupted else report
 
     def _python(self, blame: Blame) -> str:
@@ -188,33 +205,41 @@ class _Runs:
         return Investigation(self._session, recording, self._python(blame)).run(has_rerun=self._runs > 1)
 
     def _may_save_lost_values(self, recording: Recording) -> bool:
-        session, question = self._session, "Run the command again, to save the inputs of the op that failed?"
-        return symptom_of(recording.failure).loses_values and (
-            session.options.rerun or session.progress.confirm(question)
-        )
+        """Return whether the op's inputs were lost, and the user allows another run to save them. This may ask."""
+        if not symptom_of(recording.failure).loses_values:
+            return False
+        question = "Run the command again, to save the inputs of the op that failed?"
+        return self._session.options.rerun or self._session.progress.confirm(question)
 
     def _after_second_look(self, blame: Blame, recording: Recording) -> Result:
-        """The process or the device took the op's inputs with it. Find that op for sure, and save them first."""
+        """Run again to find the op for sure and to save its inputs before it starts, then investigate.
+
+        The process or the device took those inputs with it when it failed.
+        """
         culprit = recording.event(recording.culprit)
         is_in_backward = culprit is not None and culprit.call.name == "backward"
-        if (recording.failure.is_reported_late or is_in_backward) and not self._session.options.sync:
+        is_culprit_in_doubt = recording.failure.is_reported_late or is_in_backward
+        if is_culprit_in_doubt and not self._session.options.sync:
             blame, recording = self._recorded_again({"sync": True}) or (blame, recording)
             culprit = recording.event(recording.culprit)
         wanted = [culprit.call.target, culprit.call.location] if culprit else []
-        return self._investigate(*(self._recorded_again({"sync": True, "save_before": wanted}) or (blame, recording)))
+        blame, recording = self._recorded_again({"sync": True, "save_before": wanted}) or (blame, recording)
+        return self._investigate(blame, recording)
 
     def _recorded_again(self, extra: ProbeOptions) -> tuple[Blame, Recording] | None:
         if self._session.budget.is_interrupted:
             return None
         run, blame = self._trace(extra)
-        if blame is not None and (recording := make_recording(blame, run)):
-            return blame, recording
+        if blame is not None:
+            recording = make_recording(blame, run)
+            if recording:
+                return blame, recording
         if not run.was_interrupted:
             self._session.progress.notice("This time no framework op failed, so the earlier recording is used.")
         return None
 
     def _script_of(self, blame: Blame) -> Command | None:
-        """Behind `-m` or a launcher, the script is what the process that failed has run."""
+        """Return the command for the user's script. Behind `-m` or a launcher, that is what the failed process ran."""
         if self._command.script is not None:
             return as_script(self._command, self._session.scratch)
         argv = blame.process.description["argv"] if blame.process else []
@@ -230,7 +255,8 @@ class _Runs:
     def _reduce_source(self, blame: Blame, recording: Recording | None) -> Result:
         from minrepro.commands.source import job_of, reduce_source  # libcst is slow to import
 
-        if (script := self._script_of(blame)) is None:
+        script = self._script_of(blame)
+        if script is None:
             raise UsageError("--source: the process that failed ran no Python file.")
         is_a_rank = blame.process is not None and blame.process.description["rank"] is not None
         job = job_of(self._session, script, blame.failure, self._python(blame), recording, is_a_rank)
@@ -238,8 +264,10 @@ class _Runs:
 
 
 def _tracer_faults(run: Run) -> list[str]:
+    """Return the last line of each process's tracer log, without repeats."""
     logs = (process.tracer_log.strip() for process in Process.all_in(run.journal))
-    return list(dict.fromkeys(log.splitlines()[-1] for log in logs if log))
+    last_lines = (log.splitlines()[-1] for log in logs if log)
+    return list(dict.fromkeys(last_lines))
 
 
 def run_command(command: Command, options: Options, progress: Progress, budget: Budget) -> Result:

@@ -22,16 +22,24 @@ _SETTLING_S = 2.0  # between making a folder and locking it
 
 
 def _is_remote(folder: Path) -> bool:
-    mounts = [(mount.mountpoint, mount.fstype) for mount in psutil.disk_partitions(all=True)]
-    holding = [(len(place), kind) for place, kind in mounts if folder.resolve().is_relative_to(place)]
-    return max(holding, default=(0, ""))[1] in _NETWORK_FILE_SYSTEMS
+    """Return whether the innermost mount that holds the folder is a network file system."""
+    holding = [mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint)]
+    if not holding:
+        return False
+    innermost = max(holding, key=lambda mount: (len(mount.mountpoint), mount.fstype))
+    return innermost.fstype in _NETWORK_FILE_SYSTEMS
 
 
 def _local_disk() -> Path:
-    """The journal is memory-mapped and written at every op, which a network file system makes slow."""
+    """Return a place for temporary files, on a local disk if there is one.
+
+    The journal is memory-mapped and written at every op, which a network file system makes slow.
+    """
     usual = Path(tempfile.gettempdir())
-    places = (usual, Path("/tmp"), Path("/dev/shm"))
-    return next((place for place in places if os.access(place, os.W_OK) and not _is_remote(place)), usual)
+    for place in (usual, Path("/tmp"), Path("/dev/shm")):
+        if os.access(place, os.W_OK) and not _is_remote(place):
+            return place
+    return usual
 
 
 @contextlib.contextmanager
@@ -58,7 +66,9 @@ def _sweep(parent: Path) -> None:
     for folder in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             status = folder.lstat()
-            if status.st_uid == os.getuid() and status.st_mtime < time.time() - _SETTLING_S and not _is_remote(folder):
+            is_ours = status.st_uid == os.getuid()
+            has_settled = status.st_mtime < time.time() - _SETTLING_S
+            if is_ours and has_settled and not _is_remote(folder):
                 with locked(folder):
                     shutil.rmtree(folder)
 

@@ -62,10 +62,14 @@ class Session:
 
     def command_with(self, added: str) -> str | None:
         """Return the command line that runs the same job with more options."""
-        if self.command is None or (words := self.command.as_typed()) is None:
+        words = None if self.command is None else self.command.as_typed()
+        if words is None:
             return None
-        named = {"--python": self.options.python, "--match": self.options.match}
-        kept = [word for option, value in named.items() if value is not None for word in (option, value)]
+        kept = []
+        if self.options.python is not None:
+            kept += ["--python", self.options.python]
+        if self.options.match is not None:
+            kept += ["--match", self.options.match]
         return shlex.join(["minrepro", "run", *added.split(), *kept, *words])
 
     def was_idle(self, gpu: Gpu) -> bool:
@@ -74,6 +78,7 @@ class Session:
         return before is not None and before.is_idle
 
     def new_xid_lines(self) -> frozenset[str]:
+        """Return the GPU faults that the kernel has logged since the command began."""
         before = self._xids_before.result()
         return xid_lines() - before
 
@@ -93,26 +98,37 @@ class Session:
 
     def runner_for(self, python: str, gpus: list[Gpu], gpu: Gpu | None, model: str | None, job_bytes: int) -> Runner:
         """Return the runner where the user wants trials. By default that is here, on the `gpu` that failed."""
-        options, seen = self.options, visible(gpus)
+        options = self.options
+        seen = visible(gpus)
         if options.ray is not None:
             from minrepro.trials.cluster import connect  # Ray is an extra
 
             self._cluster = self._cluster or connect(options.ray, options.python, model, options.jobs, options.fill_gpu)
             return self._cluster
-        if any(number >= len(seen) for number in options.devices):
-            raise UsageError(f"--devices: {len(seen)} GPUs are visible here, numbered from 0.")
-        chosen = ([seen[number] for number in options.devices] or ([gpu] if gpu else []))[: options.jobs or None]
+        chosen = self._chosen_gpus(seen, gpu)
         is_strict = bool(options.jobs)
         if not chosen:
-            self.runner(python).set_limits(options.jobs or default_jobs(), Room(), is_strict)
-            return self.runner(python)
-        each = max((options.jobs or min(default_jobs() * len(chosen), usable_cpus())) // len(chosen), 1)
+            runner = self.runner(python)
+            runner.set_limits(options.jobs or default_jobs(), Room(), is_strict)
+            return runner
+        all_jobs = options.jobs or min(default_jobs() * len(chosen), usable_cpus())
+        jobs_per_gpu = max(all_jobs // len(chosen), 1)
         # The first GPU needs no variable, so the fork parent that was started beside the script serves it.
         is_first = chosen == seen[:1] and is_numbered_as_listed(gpus, os.environ)
-        runners = [self.runner(python, None if is_first else g.uuid) for g in chosen]
+        runners = [self.runner(python, None if is_first else card.uuid) for card in chosen]
         for runner, card in zip(runners, chosen):
-            runner.set_limits(each, self.room_on(card, job_bytes), is_strict)
+            runner.set_limits(jobs_per_gpu, self.room_on(card, job_bytes), is_strict)
         return runners[0] if len(runners) == 1 else SpreadRunner(runners)
+
+    def _chosen_gpus(self, seen: Sequence[Gpu], failed: Gpu | None) -> list[Gpu]:
+        """Return the GPUs that --devices names, at most one for each job, or else the one that failed."""
+        devices = self.options.devices
+        if not devices:
+            return [failed] if failed else []
+        if any(number >= len(seen) for number in devices):
+            raise UsageError(f"--devices: {len(seen)} GPUs are visible here, numbered from 0.")
+        named = [seen[number] for number in devices]
+        return named[: self.options.jobs] if self.options.jobs else named
 
     def publish(self, report: Report, script: Script | None = None, recording: Recording | None = None) -> Result:
         """Write the result as it stands. More may follow."""
@@ -122,6 +138,7 @@ class Session:
         return Result(report, self.folder.path, script.source if script else None)
 
     def finish(self, report: Report, script: Script | None = None, recording: Recording | None = None) -> Result:
+        """Write the final result. Only a run that was stopped keeps what it takes to resume."""
         result = self.publish(report, script, recording)
         if not report.stopped:
             self.folder.forget_how_to_resume()
@@ -130,8 +147,10 @@ class Session:
     def close(self) -> None:
         self.budget.interrupt()  # ends trials that were started on speculation
         self.threads.close()
-        for runner in (*self._runners.values(), *filter(None, [self._cluster])):
+        for runner in tuple(self._runners.values()):
             runner.close()
+        if self._cluster:
+            self._cluster.close()
         self.folder.close()
 
 
@@ -144,6 +163,7 @@ def open_session(
     argv: Sequence[str] = (),
     resumed: Path | None = None,
 ) -> Iterator[Session]:
+    """Yield a session that has locked its output folder: a new one, or else the one that is `resumed`."""
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         redactor = Redactor(argv)
         if resumed is None:

@@ -21,10 +21,12 @@ from minrepro.symptoms import symptom_of
 
 
 def _masked(value: Value) -> Value:
-    return 0 if isinstance(value, int | float | complex) and not isinstance(value, bool) else value
+    is_number = isinstance(value, int | float | complex) and not isinstance(value, bool)
+    return 0 if is_number else value
 
 
 def _apart_from_numbers(event: Event) -> Hashable:
+    """Return a key that is equal for calls that differ only in their numbers and in the offsets of their tensors."""
     tensors = [replace(operand.tensor, offset=0) for operand in (*event.operands, *event.outputs)]
     return event.call.target, event.call.location, event.call.map_leaves(_masked).args, *tensors
 
@@ -34,7 +36,12 @@ def _series(events: Iterable[Event]) -> list[list[Event]]:
     groups = defaultdict(list)
     for event in sorted(events, key=lambda event: event.serial):
         groups[_apart_from_numbers(event)].append(event)
-    return [group for group in groups.values() if len({e.call.args for e in group}) > MOST_CONSTANTS_OF_A_LINE]
+    return [group for group in groups.values() if _has_many_numbers(group)]
+
+
+def _has_many_numbers(group: Iterable[Event]) -> bool:
+    different = {event.call.args for event in group}
+    return len(different) > MOST_CONSTANTS_OF_A_LINE
 
 
 def _without_series(recording: Recording) -> Recording:
@@ -54,15 +61,17 @@ def _without_series(recording: Recording) -> Recording:
     def levelled(event: Event) -> Event:
         if event.serial == recording.culprit:
             return event
-        operands, outputs = tuple(map(placed, event.operands)), tuple(map(placed, event.outputs))
+        operands = tuple(map(placed, event.operands))
+        outputs = tuple(map(placed, event.outputs))
         results = tuple(replace(result, tensor=output.tensor) for result, output in zip(event.call.results, outputs))
-        call = replace(event.call, args=last_of.get(event.serial, event).call.args, results=results)
+        last = last_of.get(event.serial, event)
+        call = replace(event.call, args=last.call.args, results=results)
         # How often a call had been made tells which numbers repeat.
         is_touched = event.serial in last_of or any(operand.place in moved for operand in event.operands)
         successes = 0 if is_touched else event.successes
         return replace(event, call=call, operands=operands, outputs=outputs, successes=successes)
 
-    earlier = (e for e in recording.earlier if e.serial not in last_of)
+    earlier = (event for event in recording.earlier if event.serial not in last_of)
     return replace(recording, events=tuple(map(levelled, recording.events)), earlier=tuple(map(levelled, earlier)))
 
 
@@ -72,7 +81,8 @@ def _coarsened(recording: Recording) -> Recording:
 
     def changed(event: Event) -> Event:
         reach = max((operand.tensor.elements for operand in (*event.operands, *event.outputs)), default=0)
-        return replace(event, call=coarsening.call(event.call, reach, has_failed=event.serial == recording.culprit))
+        has_failed = event.serial == recording.culprit
+        return replace(event, call=coarsening.call(event.call, reach, has_failed=has_failed))
 
     return replace(
         recording,
@@ -92,9 +102,11 @@ def shareable(recording: Recording, with_values: bool, with_kernels: bool) -> Re
     """Return the recording without what belongs to this machine and, unless they are asked for, without values."""
     if not with_kernels:
         events = tuple(map(_without_kernels, recording.events))
-        recording = replace(recording, events=events, earlier=tuple(map(_without_kernels, recording.earlier)))
+        earlier = tuple(map(_without_kernels, recording.earlier))
+        recording = replace(recording, events=events, earlier=earlier)
     if not with_values:
         recording = replace(_coarsened(_without_series(recording)), values={})
     env = harmless_variables(recording.env)
-    failure = symptom_of(recording.failure).masked(recording.mask.with_names(env.values()))
+    mask = recording.mask.with_names(env.values())
+    failure = symptom_of(recording.failure).masked(mask)
     return replace(recording, failure=failure, libraries=(), device_env={}, gpu_uuid=None, env=env)

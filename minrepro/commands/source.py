@@ -22,7 +22,7 @@ from minrepro.engine.oracle import Oracle
 from minrepro.engine.sources import Sources, ways_to_run
 from minrepro.engine.trials import Trials
 from minrepro.frameworks import framework_named
-from minrepro.machine.gpus import all_gpus, visible, with_uuid
+from minrepro.machine.gpus import Gpu, all_gpus, visible, with_uuid
 from minrepro.model.errors import Stopped, UsageError
 from minrepro.model.failure import Failure
 from minrepro.model.guess import Guess
@@ -71,29 +71,39 @@ class SourceJob:
 
 def origin_of(folder: Path) -> str:
     """Return a mark that a folder keeps when it is moved, and loses when it is copied or sent."""
-    return hashlib.sha256(f"{socket.gethostname()} {os.getuid()} {folder.stat().st_ino}".encode()).hexdigest()
+    identity = f"{socket.gethostname()} {os.getuid()} {folder.stat().st_ino}"
+    return hashlib.sha256(identity.encode()).hexdigest()
 
 
 def job_of(
     session: Session, command: Command, failure: Failure, python: str, recording: Recording | None, is_a_rank: bool
 ) -> SourceJob:
+    """Return the job for a script that has just failed. Its text is the script and its modules, as one file."""
     assert command.script is not None
-    env = {**layout.behaviour_variables(os.environ), **(_GROUP_OF_ONE if is_a_rank else {})}
+    env = dict(layout.behaviour_variables(os.environ))
+    if is_a_rank:
+        env.update(_GROUP_OF_ONE)
     try:
         text = standalone(command.script, command.argv[2:], env)
     except (OSError, SyntaxError, UnicodeError) as error:
         raise UsageError(f"--source cannot read {command.script} or a module that it imports: {error}") from error
     started = time.time() - session.seconds - _CLOCK_SLACK_S
-    job = SourceJob(
-        text, failure, python, str(command.folder or Path.cwd()), started, session.seconds, count_lines(text)
-    )
+    working_folder = str(command.folder or Path.cwd())
+    job = SourceJob(text, failure, python, working_folder, started, session.seconds, count_lines(text))
     if recording is None:
         return job
-    job = replace(job, framework=recording.framework, environment=recording.environment)
-    return replace(job, peak_bytes=recording.peak_bytes, gpu_uuid=recording.gpu_uuid)
+    return replace(
+        job,
+        framework=recording.framework,
+        environment=recording.environment,
+        peak_bytes=recording.peak_bytes,
+        gpu_uuid=recording.gpu_uuid,
+    )
 
 
 def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Session) -> Conclusion:
+    """Find a way to run the script that fails in the sandbox, and minimize it."""
+
     def store(guess: Guess[Source]) -> None:
         session.folder.save_for_resuming(RESUME_SOURCE, replace(job, text=guess.program.text), redacts=False)
 
@@ -104,9 +114,8 @@ def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Se
         return stopped_before_a_script(known, session)
     if isinstance(found, NotFound):
         *_, outcome = found.tried.values()
-        note = Note(
-            f"As one file in the sandbox, the script does not fail the same way: {Mask().title(outcome.summary)}"
-        )
+        ending = Mask().title(outcome.summary)
+        note = Note(f"As one file in the sandbox, the script does not fail the same way: {ending}")
         return Conclusion(known.with_findings(note))
     wrapping = Wrapping(session.folder.redactor, stack_line(job.environment))
     minimized = minimize_in_folder(found, oracle, wrapping, session, store)
@@ -114,33 +123,55 @@ def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Se
     report = conclusion.report
     if minimized.case.reads_working_folder:
         need = "may need" if minimized.stopped else "needs"
-        report = report.with_findings(
-            Note(f"repro.py {need} files from your working folder. Run it from there.", "data")
-        )
+        note = Note(f"repro.py {need} files from your working folder. Run it from there.", "data")
+        report = report.with_findings(note)
     return Conclusion(report.with_findings(Note(_OWN_CODE, "source")), conclusion.script)
 
 
+def _sandboxed_place(session: Session, job: SourceJob) -> SandboxedPlace:
+    """Return where trials run: a sandbox with a mirror of the working folder. The user is told which sandbox."""
+    sandbox = choose_sandbox(session.scratch)
+    session.progress.notice(f"Sandbox: {sandbox.description}")
+    own_folders = (session.folder.path.resolve(), session.scratch.resolve())
+    mirror = Mirror.of(Path(job.working_folder), job.started, own_folders)
+    return SandboxedPlace(session.scratch, sandbox, mirror)
+
+
+def _original_script(job: SourceJob) -> Script:
+    """Return the user's script with what it needs of the device. Each reduced copy is run like it."""
+    on_gpu = "gpu" in job.environment
+    preallocates = on_gpu and job.framework is not None and framework_named(job.framework).preallocates(os.environ)
+    return Script(job.framework or "", job.text, on_gpu=on_gpu, preallocates=preallocates, device_bytes=job.peak_bytes)
+
+
+def _gpu_of(job: SourceJob) -> Gpu | None:
+    """Return the GPU that the script ran on, or else the first that is visible."""
+    gpus = all_gpus()
+    return with_uuid(job.gpu_uuid, gpus) or next(iter(visible(gpus)), None)
+
+
 def reduce_source(session: Session, job: SourceJob, recording: Recording | None = None) -> Result:
+    """Reduce the job's script in a sandbox, and finish the output folder."""
     session.budget.start()
     job = replace(job, origin=origin_of(session.folder.path))
     session.folder.save_for_resuming(RESUME_SOURCE, job, redacts=False)
-    sandbox = choose_sandbox(session.scratch)
-    session.progress.notice(f"Sandbox: {sandbox.description}")
-    symptom, working, redactor = symptom_of(job.failure), Path(job.working_folder), session.folder.redactor
-    mirror = Mirror.of(working, job.started, (session.folder.path.resolve(), session.scratch.resolve()))
-    place = SandboxedPlace(session.scratch, sandbox, mirror)
-    on_gpu = "gpu" in job.environment
-    preallocates = on_gpu and job.framework is not None and framework_named(job.framework).preallocates(os.environ)
-    like = Script(job.framework or "", job.text, on_gpu=on_gpu, preallocates=preallocates, device_bytes=job.peak_bytes)
-    respell = functools.partial(portable, working=working, is_private=lambda text: redactor.text(text) != text)
-    known = Report(
-        "not-reproduced", job.failure, job.framework, Size(lines=job.original_lines), environment=job.environment
-    )
+    place = _sandboxed_place(session, job)
+    symptom = symptom_of(job.failure)
+    script = _original_script(job)
+
+    def is_private(text: str) -> bool:
+        return session.folder.redactor.text(text) != text
+
+    respell = functools.partial(portable, working=Path(job.working_folder), is_private=is_private)
+    original = Size(lines=job.original_lines)
+    known = Report("not-reproduced", job.failure, job.framework, original, environment=job.environment)
     jobs = symptom.source_jobs(session.options.jobs)
     with contextlib.closing(LocalRunner(job.python, place, jobs)) as runner:
-        if on_gpu and (gpu := with_uuid(job.gpu_uuid, gpus := all_gpus()) or next(iter(visible(gpus)), None)):
+        gpu = _gpu_of(job) if script.on_gpu else None
+        if gpu:
             runner.set_limits(runner.jobs, session.room_on(gpu, job.peak_bytes), is_strict=bool(jobs))
         trials = Trials(runner, session.threads, session.budget, session.progress, timeout=3 * job.seconds + 5)
-        oracle = Oracle(trials, Sources(like, symptom, trials, place.shared, respell), symptom)
+        subject = Sources(script, symptom, trials, place.shared, respell)
+        oracle = Oracle(trials, subject, symptom)
         conclusion = _conclude(job, oracle, known, session)
     return session.finish(replace(conclusion.report, trials=trials.count), conclusion.script, recording)

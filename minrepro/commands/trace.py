@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +35,7 @@ class Request:
 
 
 def _check(out: Path) -> None:
+    """Raise a UsageError unless `out` is a new file that can be written."""
     if out.exists():
         raise UsageError(f"{out} exists already. Name another file with --out.")
     if not out.parent.is_dir():
@@ -62,7 +62,7 @@ def trace(command: Command, request: Request, options: Options, progress: Progre
 
 
 class _Writer:
-    """Is made before the job starts, while the folder is still the one that the user meant."""
+    """Writes a run's recordings. It is made before the job starts, while the folder is the one that the user meant."""
 
     def __init__(self, request: Request, redactor: Redactor, progress: Progress) -> None:
         self._request = request
@@ -71,20 +71,27 @@ class _Writer:
         self._destination = Destination(request.out.parent, progress.notice)
 
     def write_all(self, run: Run, pattern: str | None) -> None:
+        """Write one recording for each rank that failed."""
         self._redactor.learn(own_variables(run))
-        recordings = [made for blame in find_blames(run, pattern) if (made := make_recording(blame, run))]
+        made = [make_recording(blame, run) for blame in find_blames(run, pattern)]
+        recordings = [recording for recording in made if recording]
         # A worker's error is quoted by its parent, which makes the same recording a second time.
-        for recording in {recording.rank: recording for recording in reversed(recordings)}.values():
+        first_of_rank = {recording.rank: recording for recording in reversed(recordings)}
+        for recording in first_of_rank.values():
             self._write(recording)
         if not recordings:
             self._progress.notice("No framework op failed, so no recording was written.")
 
     def _free_name(self, folder: Path, rank: int | None) -> Path:
+        """Return the requested name with the rank in it, and with -2, -3 and so on if that is taken."""
         out = self._request.out
         stem = out.stem if rank is None else f"{out.stem}.rank{rank}"
-        stems = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-        paths = (folder / f"{each}{out.suffix}" for each in stems)
-        return next(path for path in paths if not path.exists())
+        path = folder / f"{stem}{out.suffix}"
+        number = 1
+        while path.exists():
+            number += 1
+            path = folder / f"{stem}-{number}{out.suffix}"
+        return path
 
     def _write(self, recording: Recording) -> None:
         request = self._request
