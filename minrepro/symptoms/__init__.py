@@ -13,19 +13,26 @@ from minrepro.model.failure import Failure
 from minrepro.symptoms.base import Origin, Symptom
 
 
+def _is_kind(item: object) -> bool:
+    """Return whether this is a class of symptom that has a `kind`, and so is more than a base for others."""
+    return inspect.isclass(item) and issubclass(item, Symptom) and hasattr(item, "kind")
+
+
 def all_kinds() -> list[type[Symptom]]:
     """Return the symptoms of this package's files, each before those that it refines."""
-    modules = (importlib.import_module(found.name) for found in pkgutil.iter_modules(__path__, f"{__name__}."))
-    classes = (item for module in modules for item in vars(module).values() if inspect.isclass(item))
-    kinds = dict.fromkeys(item for item in classes if issubclass(item, Symptom) and hasattr(item, "kind"))
-    return sorted(kinds, key=lambda kind: -len(kind.__mro__))
+    kinds: list[type[Symptom]] = []
+    for found in pkgutil.iter_modules(__path__, f"{__name__}."):
+        module = importlib.import_module(found.name)
+        kinds += [item for item in vars(module).values() if _is_kind(item)]
+    return sorted(dict.fromkeys(kinds), key=lambda kind: -len(kind.__mro__))
 
 
 def symptom_of(failure: Failure, origin: Origin = "run") -> Symptom:
-    kind = next((kind for kind in all_kinds() if kind.covers(failure)), None)
-    if kind is None:
-        raise UsageError(f"This minrepro knows no failure of the kind {failure.kind[:40]!r}. Upgrade it.")
-    return kind(failure, origin)
+    """Return the most specific symptom that covers the failure."""
+    for kind in all_kinds():
+        if kind.covers(failure):
+            return kind(failure, origin)
+    raise UsageError(f"This minrepro knows no failure of the kind {failure.kind[:40]!r}. Upgrade it.")
 
 
 def symptoms_titled(title: str) -> list[Symptom]:

@@ -37,7 +37,7 @@ class Hang(Symptom):
         return HANG if title == HANG.title else None
 
     def forms(self, guess: ProgramGuess, framework: Framework) -> Iterator[ProgramGuess]:
-        """Nothing is run that could hang a GPU."""
+        """Yield the guess only if it has several ranks and runs on the CPU. Nothing is run that could hang a GPU."""
         if guess.program.world_size > 1 and not guess.program.on_gpu:
             yield guess
 

@@ -28,15 +28,19 @@ class LogLine(Symptom):
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:
-        return None if re.match(r"\w*(Error|Exception)\b|SIG[A-Z]", title) else Failure("match", "", title)
+        is_error_or_signal = re.match(r"\w*(Error|Exception)\b|SIG[A-Z]", title)
+        return None if is_error_or_signal else Failure("match", "", title)
 
     def _line_in(self, output: str) -> str | None:
         if self.failure.pattern is not None:
             return matching_line(self.failure.pattern, output)
-        wanted = core_sentence(self.failure.message)
+        if not core_sentence(self.failure.message):
+            return None
         lines = map(without_log_prefix, output.splitlines()[-_LINES_COMPARED:])
-        return next((line for line in lines if wanted and could_be(self.failure.message, line)), None)
+        return next((line for line in lines if could_be(self.failure.message, line)), None)
 
     def shown_by(self, outcome: Outcome) -> Failure | None:
-        line = self._line_in(outcome.output) if outcome.passed else None
+        if not outcome.passed:
+            return None
+        line = self._line_in(outcome.output)
         return None if line is None else Failure("match", "", line, pattern=self.failure.pattern)

@@ -17,28 +17,38 @@ from minrepro.model.memory import Memory, Request, in_words, request_in
 from minrepro.model.plurals import counted
 from minrepro.model.recording import Event, Recording
 from minrepro.model.report import Cause, Note
+from minrepro.model.tensor import Tensor
 
 _LARGE_SHARE = 1 / 8  # of the capacity. A smaller request is only the last straw.
 _TELLING_SHARE = 1 / 50  # of what was in use
-_MOST_SIZES, _MOST_FACTORS = 10, 5
+_MOST_SIZES = 10
+_MOST_FACTORS = 5
 _RECENT_GRAPHS = 8  # an error that surfaces late names none
-_POWERS = {2: "quadratic", 3: "cubic"}
+_POWERS = {1: "linear", 2: "quadratic", 3: "cubic"}
 _FEWEST_SAMPLES = 4
 _WARM_UP_STEPS = 2  # an optimiser makes its state in the first
-_GROWTH, _STEADY = 1.25, 1.1
+_GROWTH = 1.25  # the last use over the first, above which it may be a leak
+_RISING_SHARE = 0.75  # of the samples, that rise in a leak
+_STEADY = 1.1  # the largest use over the smallest
 
 
 def _candidates(event: Event) -> list[int]:
-    """A size may count twice although one axis has it, as in a diagonal matrix."""
-    arguments = (leaf for arg in event.call.args for leaf in leaves(arg.value) if type(leaf) is int)
-    sizes = [size for size in (*(n for o in event.operands for n in o.tensor.shape), *arguments) if size > 1]
-    return sorted([*sizes, *sorted(sizes)[-1:]], reverse=True)[:_MOST_SIZES]
+    """Return the sizes among the call's shapes and arguments, the largest first.
+
+    The largest is listed once more: a size may count twice although one axis has it, as in a diagonal matrix.
+    """
+    numbers = [size for operand in event.operands for size in operand.tensor.shape]
+    for arg in event.call.args:
+        numbers += [leaf for leaf in leaves(arg.value) if type(leaf) is int]
+    sizes = sorted((number for number in numbers if number > 1), reverse=True)
+    return (sizes[:1] + sizes)[:_MOST_SIZES]
 
 
 def _factors(request: Request, event: Event) -> tuple[Sequence[int], int] | None:
     """Return the fewest sizes of the call whose product is the request, and the bytes of an element."""
     sizes = _candidates(event)
-    for item_bytes in dict.fromkeys((*(operand.tensor.item_bytes for operand in event.operands), 4, 2)):
+    of_operands = [operand.tensor.item_bytes for operand in event.operands]
+    for item_bytes in dict.fromkeys([*of_operands, 4, 2]):
         for count in range(1, _MOST_FACTORS + 1):
             for factors in itertools.combinations(sizes, count):
                 if abs(math.prod(factors) * item_bytes - request.bytes) <= request.rounding:
@@ -47,70 +57,121 @@ def _factors(request: Request, event: Event) -> tuple[Sequence[int], int] | None
 
 
 def _growth_with(factors: Sequence[int]) -> tuple[int, str]:
-    size, power = max(Counter(factors).items(), key=lambda item: item[0] ** item[1])
-    return size, _POWERS.get(power, "linear" if power == 1 else f"of power {power}")
+    """Return the size that contributes most to the product, and a word for how the product grows with it."""
+    powers = Counter(factors)
+    size = max(powers, key=lambda size: size ** powers[size])
+    power = powers[size]
+    return size, _POWERS.get(power, f"of power {power}")
+
+
+def _place_of(size: int, event: Event) -> tuple[int, int] | None:
+    """Return the index of the first operand that has an axis of this size, and that axis."""
+    for index, operand in enumerate(event.operands):
+        if size in operand.tensor.shape:
+            return index, operand.tensor.shape.index(size)
+    return None
 
 
 def _about_size(size: int, event: Event, recording: Recording, framework: Framework) -> str:
-    places = ((i, axis) for i, o in enumerate(event.operands) for axis, n in enumerate(o.tensor.shape) if n == size)
-    index, axis = next(places, (None, 0))
-    if index is None:
+    """Say what a size is in the call, and what it was when the same line last passed."""
+    place = _place_of(size, event)
+    if place is None:
         return f"the argument {size:,}"
-    role = next((arg.name for arg in event.call.args if arg.value == Ref(str(index))), None)
+    index, axis = place
     names = [name for name, value in named_sizes(event, recording, framework).items() if value == size]
-    text = f"{size:,} ({' and '.join(names) or f'axis {axis} of {role or event.operands[index].tensor}'})"
+    label = " and ".join(names)
+    if not label:
+        role = next((arg.name for arg in event.call.args if arg.value == Ref(str(index))), None)
+        label = f"axis {axis} of {role or event.operands[index].tensor}"
+    text = f"{size:,} ({label})"
     earlier = last_passing(event, recording)
-    before = earlier.operands[index].tensor.shape[axis : axis + 1] if earlier else ()
-    return f"{text}, which was {before[0]:,} when this line last passed" if before and before[0] != size else text
+    shape_before = earlier.operands[index].tensor.shape if earlier else ()
+    if axis < len(shape_before) and shape_before[axis] != size:
+        text += f", which was {shape_before[axis]:,} when this line last passed"
+    return text
 
 
-def _expression(request: Request, recording: Recording, framework: Framework) -> str | None:
-    event = recording.event(recording.culprit)
-    if event is not None and event.graph is None:
-        if (found := _factors(request, event)) is None:
-            return None
-        size, growth = _growth_with(found[0])
-        product = " × ".join(f"{factor:,}" for factor in (*found[0], found[1]))
-        return f"The request is {product} bytes: {growth} in {_about_size(size, event, recording, framework)}."
-    graphs = (
-        [event]
-        if event
-        else list({each.graph: each for each in recording.events if each.graph}.values())[-_RECENT_GRAPHS:]
-    )
-    calls = [call for each in graphs for call in framework.calls_of(each, recording)]
-    results = ((r.tensor, call) for call in reversed(calls) for r in call.results)
-    tensor, call = max(results, key=lambda pair: pair[0].elements * pair[0].item_bytes, default=(None, None))
-    if tensor is None or call is None or not 1 / 16 < tensor.elements * tensor.item_bytes / request.bytes < 2:
+def _as_product(request: Request, event: Event, recording: Recording, framework: Framework) -> str | None:
+    """Describe the request as a product of the call's sizes, if it is one."""
+    found = _factors(request, event)
+    if found is None:
+        return None
+    factors, item_bytes = found
+    size, growth = _growth_with(factors)
+    product = " × ".join(f"{factor:,}" for factor in (*factors, item_bytes))
+    return f"The request is {product} bytes: {growth} in {_about_size(size, event, recording, framework)}."
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    return tensor.elements * tensor.item_bytes
+
+
+def _largest_value(request: Request, graphs: Sequence[Event], recording: Recording, framework: Framework) -> str | None:
+    """Describe the largest value that the graphs compute, if its size is near enough to explain the request."""
+    calls = [call for graph in graphs for call in framework.calls_of(graph, recording)]
+    results = [(result.tensor, call) for call in reversed(calls) for result in call.results]
+    if not results:
+        return None
+    tensor, call = max(results, key=lambda pair: _bytes_of(pair[0]))
+    share_of_request = _bytes_of(tensor) / request.bytes
+    if not 1 / 16 < share_of_request < 2:
         return None
     size, growth = _growth_with(tensor.shape or (1,))
     made = f"{call.name} at {call.location}" if call.location else call.name
-    amount = in_words(tensor.elements * tensor.item_bytes)
+    amount = in_words(_bytes_of(tensor))
     return f"The largest value of the computation is {tensor} ({amount}), from {made}: {growth} in {size:,}."
 
 
+def _recent_graphs(recording: Recording) -> list[Event]:
+    """Return an event for each of the newest graphs."""
+    by_graph = {event.graph: event for event in recording.events if event.graph}
+    return list(by_graph.values())[-_RECENT_GRAPHS:]
+
+
+def _about_request(request: Request, recording: Recording, framework: Framework) -> str | None:
+    """Say which sizes are behind the request, if the recording tells."""
+    culprit = recording.event(recording.culprit)
+    if culprit is not None and culprit.graph is None:
+        return _as_product(request, culprit, recording, framework)
+    graphs = [culprit] if culprit else _recent_graphs(recording)
+    return _largest_value(request, graphs, recording, framework)
+
+
 def _holders(memory: Memory) -> Iterator[str]:
+    """Yield a sentence for each group of tensors that held a telling share of the memory."""
     for held in memory.held:
         if held.bytes >= _TELLING_SHARE * memory.in_use:
-            what = " at ".join(filter(None, (held.what or "of unknown origin", held.location)))
+            what = held.what or "of unknown origin"
+            if held.location:
+                what += f" at {held.location}"
             yield f"Alive then: {in_words(held.bytes)} in {counted(held.count, 'tensor')} ({what})."
 
 
 def _history(memory: Memory) -> str | None:
-    samples = [sample for sample in memory.by_step if sample[0] > _WARM_UP_STEPS]
+    """Say that the use grew from step to step, or that it was steady, if either is clear."""
+    samples = [(step, use) for step, use in memory.by_step if step > _WARM_UP_STEPS]
     if len(samples) < _FEWEST_SAMPLES:
         return None
-    (first_step, first), (last_step, last) = samples[0], samples[-1]
-    uses, span = [use for _, use in samples], f"from step {first_step:,} to step {last_step:,}"
+    first_step, first = samples[0]
+    last_step, last = samples[-1]
+    span = f"from step {first_step:,} to step {last_step:,}"
+    uses = [use for _, use in samples]
     rises = sum(after > before for before, after in itertools.pairwise(uses))
-    if last > _GROWTH * first and rises >= 0.75 * (len(uses) - 1):
+    mostly_rises = rises >= _RISING_SHARE * (len(uses) - 1)
+    if last > _GROWTH * first and mostly_rises:
         rate = in_words((last - first) // max(last_step - first_step, 1))
         return f"Use grew {span}, from {in_words(first)} to {in_words(last)}: about {rate} a step, as in a leak."
-    return f"Use was steady {span}, at {in_words(last)}." if max(uses) <= _STEADY * min(uses) else None
+    if max(uses) <= _STEADY * min(uses):
+        return f"Use was steady {span}, at {in_words(last)}."
+    return None
 
 
 def cause_of(recording: Recording) -> Cause:
-    request, memory = request_in(recording.failure.message), recording.scene.memory
-    asked = f"The call asked for {in_words(request.bytes) if request else 'more memory than it could get'}."
+    """Say how much memory was asked for, and how much there was."""
+    request = request_in(recording.failure.message)
+    memory = recording.scene.memory
+    amount = in_words(request.bytes) if request else "more memory than it could get"
+    asked = f"The call asked for {amount}."
     if memory is None:
         return Cause("resources", asked)
     owner = "The GPU has" if memory.on_gpu else "The process may have"
@@ -119,10 +180,14 @@ def cause_of(recording: Recording) -> Cause:
 
 
 def findings(recording: Recording, framework: Framework) -> tuple[Note, ...]:
-    request, memory = request_in(recording.failure.message), recording.scene.memory
+    """Return notes on the sizes behind a large request, on what held the memory, and on how its use developed."""
+    request = request_in(recording.failure.message)
+    memory = recording.scene.memory
+    capacity = memory.capacity if memory else 0
+    large_bytes = max(_LARGE_SHARE * capacity, 1)
     texts: list[str | None] = []
-    if request is not None and request.bytes >= max(_LARGE_SHARE * (memory.capacity if memory else 0), 1):
-        texts.append(_expression(request, recording, framework))
+    if request is not None and request.bytes >= large_bytes:
+        texts.append(_about_request(request, recording, framework))
     if memory is not None:
         texts += [*_holders(memory), _history(memory)]
     return tuple(Note(text, "memory") for text in texts if text)

@@ -15,6 +15,7 @@ from minrepro.model.plurals import counted
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Cause, Note
+from minrepro.model.tensor import Tensor
 from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms.opinions import Opinions
@@ -24,6 +25,11 @@ _BREAKS_TIES = re.compile(r"max|min|sort|top_?k|median|mode|kthvalue|clamp|selec
 _MESSAGE = 'f"compiled it is {got}, uncompiled {want}"'
 _ROUNDING_MARGIN = 4
 _MOST_NAMED = 5
+
+
+def _is_all_ties(tensor: Tensor) -> bool:
+    """Return whether the tensor is several floats that are all equal."""
+    return tensor.is_float and tensor.elements > 1 and tensor.values.kind in ("zeros", "ones", "constant")
 
 
 class Miscompiled(OwnCheck):
@@ -44,7 +50,8 @@ class Miscompiled(OwnCheck):
 
     @classmethod
     def when_absent(cls, environments: Sequence[Mapping[str, Any]]) -> tuple[Note, ...]:
-        agreed, skipped = (sum(each.get(key, 0) for each in environments) for key in ("compared", "not_compared"))
+        agreed = sum(each.get("compared", 0) for each in environments)
+        skipped = sum(each.get("not_compared", 0) for each in environments)
         if not agreed + skipped:
             return (Note("Nothing was compiled, so nothing was compared.", "hint"),)
         if not agreed:
@@ -59,11 +66,11 @@ class Miscompiled(OwnCheck):
             yield from framework.wrong_graph_guesses(recording, recording.details)
 
     def suspects(self, lone_calls: Iterator[Program]) -> Iterator[Program]:
-        """A compiler goes wrong between calls, and seldom in one."""
+        """Try no call alone. A compiler goes wrong between calls, and seldom in one."""
         return iter(())
 
     def twins(self, variants: Sequence[Variant]) -> Sequence[Variant]:
-        """The script holds its own twin."""
+        """Ask for no twin, since the script holds its own."""
         return ()
 
     def op_name(self, program: Program, blamed: str) -> str:
@@ -71,33 +78,37 @@ class Miscompiled(OwnCheck):
         return " + ".join(names) if 1 < len(names) <= _MOST_NAMED else blamed
 
     def check_lines(self, writer: Writer) -> list[str]:
-        checks, check = framework_named(writer.framework).checks, writer.program.check
+        checks = framework_named(writer.framework).checks
+        check = writer.program.check
         if check is None or writer.observe:
             return writer.plain_lines()
         has_reference = check.kind == "precise"
-        names = ("got", "want", "exact")[: 2 + has_reference]
-        test = [f"{', '.join(names)} = {', '.join(map(checks.as_float64.format, names))}"]
+        names = ("got", "want", "exact") if has_reference else ("got", "want")
+        widened = [checks.as_float64.format(name) for name in names]
+        widening = f"{', '.join(names)} = {', '.join(widened)}"
         if check.kind == "finite":
-            test.append(
-                f"assert ({checks.is_finite.format('got')} >= {checks.is_finite.format('want')}).all(), {_MESSAGE}"
-            )
+            test = f"({checks.is_finite.format('got')} >= {checks.is_finite.format('want')}).all()"
         elif has_reference:
             limit = f"{_ROUNDING_MARGIN} * abs(want - exact).max() + {check.tolerance} * (1 + abs(exact).max())"
-            test.append(f"assert not abs(got - exact).max() > {limit}, {_MESSAGE}")
+            test = f"not abs(got - exact).max() > {limit}"
         else:  # in this form, a NaN on both sides passes
-            test.append(f"assert not abs(got - want).max() > {check.tolerance} * (1 + abs(want).max()), {_MESSAGE}")
-        return checks.compared_lines(writer, test, has_reference)
+            test = f"not abs(got - want).max() > {check.tolerance} * (1 + abs(want).max())"
+        return checks.compared_lines(writer, [widening, f"assert {test}, {_MESSAGE}"], has_reference)
 
     def admits(self, first: Program, case: Program) -> bool:
-        """Among equal values, a compiler is free to choose another."""
+        """Refuse a case that gives new ties to an op such as max or sort.
+
+        Among equal values, a compiler is free to choose another.
+        """
         if not any(_BREAKS_TIES.search(call.name) for call in case.calls):
             return True
-        flat = {
-            name
-            for name, t in case.inputs.items()
-            if t.is_float and t.elements > 1 and t.values.kind in ("zeros", "ones", "constant")
-        }
-        return all(name in first.inputs and first.inputs[name].values == case.inputs[name].values for name in flat)
+        for name, tensor in case.inputs.items():
+            if not _is_all_ties(tensor):
+                continue
+            is_as_at_first = name in first.inputs and first.inputs[name].values == tensor.values
+            if not is_as_at_first:
+                return False
+        return True
 
     def cause(self, opinions: Opinions) -> Cause:
         text = "The compiled value differs from the uncompiled one by far more than rounding explains."

@@ -38,18 +38,22 @@ class Mismatch(OwnCheck):
         return (Note("No op ran on a GPU, so nothing was compared with the CPU.", "hint"),)
 
     def isolation_in(self, framework: Framework) -> Isolation:
-        """A plan that an earlier trial has cached may hide a wrong value. A compiler makes new ones each time."""
+        """Give each trial a thread of its own, unless the framework compiles each trial.
+
+        A plan that an earlier trial has cached may hide a wrong value. A compiler makes new ones each time.
+        """
         return Isolation.WARM if framework.compiles_each_trial else Isolation.THREAD
 
     def second_opinions(self, devices: Sequence[Variant]) -> Sequence[Variant]:
-        """On the CPU, the call would be compared with itself."""
+        """Ask no other device. On the CPU, the call would be compared with itself."""
         return ()
 
     def check_lines(self, writer: Writer) -> list[str]:
         check = writer.program.check
         if check is None:
             return writer.plain_lines()
-        difference = writer.norm.format("(got - want)" if writer.norm.startswith("{}") else "got - want")
+        is_norm_a_method = writer.norm.startswith("{}")
+        difference = writer.norm.format("(got - want)" if is_norm_a_method else "got - want")
         if check.kind == "infinities":
             test = writer.same_infinities.format("got", "want")
         elif check.tolerance:

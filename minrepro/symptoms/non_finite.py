@@ -24,15 +24,22 @@ _SINGULAR = re.compile(
 
 
 def _without_non_finite(tensor: Tensor, keeps_infinity: bool) -> Tensor:
+    """Return the tensor with zeros in place of its NaNs and, unless they are to be kept, of its infinities."""
     values = tensor.values
     if not tensor.is_float or values.kind not in ("data", "constant"):
         return tensor
     with np.errstate(over="ignore"):  # a rounded constant may be too large for its dtype
-        array = values.data.array if values.data else np.array(values.number, "e" if tensor.dtype == "float16" else "d")
+        if values.data:
+            array = values.data.array
+        else:
+            dtype = "float16" if tensor.dtype == "float16" else "float64"
+            array = np.array(values.number, dtype)
     is_spoilt = np.isnan(array) if keeps_infinity else ~np.isfinite(array)
     if not is_spoilt.any():
         return tensor
-    return replace(tensor, values=Values.recorded(np.where(is_spoilt, 0, array)) if values.data else Values())
+    if not values.data:
+        return replace(tensor, values=Values())
+    return replace(tensor, values=Values.recorded(np.where(is_spoilt, 0, array)))
 
 
 class NonFinite(OwnCheck):
@@ -59,12 +66,16 @@ class NonFinite(OwnCheck):
         return writer.checked_lines(lambda value: f'assert not {writer.any_nan.format(value)}, "{what} has a NaN"')
 
     def with_sound_inputs(self, program: Program) -> Program:
-        """The call's operands were sound when it ran. A weight may have been spoilt by the time that it was saved."""
+        """Take out of the inputs the values that the check objects to.
+
+        The call's operands were sound when it ran. A weight may have been spoilt by the time that it was saved.
+        """
         keeps_infinity = program.check is not None and program.check.kind != "finite"
         return program.map_inputs(lambda tensor: _without_non_finite(tensor, keeps_infinity))
 
     def is_promised_by(self, argument: Arg) -> bool:
-        return re.search(r"inf(inity)?$|(^|_)nan", argument.name or "") is not None and argument.value is not False
+        is_about_non_finite = re.search(r"inf(inity)?$|(^|_)nan", argument.name or "") is not None
+        return is_about_non_finite and argument.value is not False
 
     def cause(self, opinions: Opinions) -> Cause:
         if misuse := opinions.as_misuse:
@@ -73,7 +84,8 @@ class NonFinite(OwnCheck):
             return Cause("library", f"The same call gives finite values {opinions.passes_as_is}.")
         if opinions.on_gpu and not opinions.fails_on_cpu:
             return UNKNOWN
-        if opinions.in_gradient and not opinions.passes_changed and not _SINGULAR.fullmatch(opinions.op or ""):
+        is_singular = _SINGULAR.fullmatch(opinions.op or "") is not None
+        if opinions.in_gradient and not opinions.passes_changed and not is_singular:
             text = "The gradient is not finite. That may be in the mathematics, or in the framework's formula for it."
             return Cause("unknown", text)
         value = "gradient" if opinions.in_gradient else "result"

@@ -16,7 +16,10 @@ from minrepro.trials.outcome import Outcome
 
 
 class OwnCheck(Symptom):
-    """Only the script's own assertion counts. A framework asserts too, on arguments that shrinking has made wrong."""
+    """A wrong value, which shows as an assertion of the script.
+
+    Only the script's own assertion counts. A framework asserts too, on arguments that shrinking has made wrong.
+    """
 
     checks_values = True
     has_plain_call = False
@@ -49,7 +52,8 @@ class OwnCheck(Symptom):
 
     def _is_own(self, found: Failure) -> bool:
         is_in_script = found.location is not None
-        return found.type == "AssertionError" and is_in_script and re.match(self.own_message, found.message) is not None
+        has_own_message = re.match(self.own_message, found.message) is not None
+        return found.type == "AssertionError" and is_in_script and has_own_message
 
     def shown_by(self, outcome: Outcome) -> Failure | None:
         return next(filter(self._is_own, outcome.failures), None)
