@@ -20,6 +20,7 @@ from minrepro.report import header
 from minrepro.trials.outcome import Isolation, Outcome
 
 _MAX_SHOWN_OUTPUT = 6000
+_FEWEST_FLAKY_RUNS = 10  # in a batch
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,9 @@ class Claim:
 
     @staticmethod
     def flaky(runs: int = 0) -> Claim:
-        return Claim((max(runs, 10),) * 2, fails_always=False)
+        """Return the claim that a script fails at least once in two batches of runs."""
+        batch = max(runs, _FEWEST_FLAKY_RUNS)
+        return Claim((batch, batch), fails_always=False)
 
     @property
     def text(self) -> str:
@@ -84,18 +87,39 @@ def deliver(
     for runs in claim.batches:
         batch = trials.repeat(shipped, Isolation.COLD, runs, budget)
         outcomes += batch
-        failing += [(shown.title, outcome) for outcome in batch if not outcome.cut_off and (shown := shown_by(outcome))]
-        holds = len(failing) == len(outcomes) if claim.fails_always else bool(failing)
-        if holds != claim.fails_always:
+        failing += _failing_runs(batch, shown_by)
+        if claim.fails_always:
+            holds = len(failing) == len(outcomes)
+            is_decided = not holds
+        else:
+            holds = bool(failing)
+            is_decided = holds
+        if is_decided:
             break
     if not failing:
-        return Delivered(shipped, Verified(len(outcomes)), False, tuple(outcomes))
+        return Delivered(shipped, Verified(len(outcomes)), holds=False, outcomes=tuple(outcomes))
+    return Delivered(shipped, _verified(len(outcomes), failing), holds, tuple(outcomes))
+
+
+def _failing_runs(batch: list[Outcome], shown_by: Callable[[Outcome], Failure | None]) -> list[tuple[str, Outcome]]:
+    """Return the runs that showed the failure and were not cut off, each after the title of its error."""
+    failing = []
+    for outcome in batch:
+        shown = None if outcome.cut_off else shown_by(outcome)
+        if shown:
+            failing.append((shown.title, outcome))
+    return failing
+
+
+def _verified(runs: int, failing: list[tuple[str, Outcome]]) -> Verified:
+    """Sum up the runs by their commonest error, and the output of the first run that had it."""
     [(usual, _)] = Counter(error for error, _ in failing).most_common(1)
-    output = dict(reversed(failing))[usual].output[-_MAX_SHOWN_OUTPUT:]
-    return Delivered(shipped, Verified(len(outcomes), len(failing), usual, output), holds, tuple(outcomes))
+    example = next(outcome for error, outcome in failing if error == usual)
+    return Verified(runs, len(failing), usual, example.output[-_MAX_SHOWN_OUTPUT:])
 
 
 def with_claim_that_fits(deliver_with: Callable[[Claim], Delivered]) -> Delivered:
     """Deliver a script as reliable, or as flaky if it turns out to be."""
     delivered = deliver_with(RELIABLE)
-    return deliver_with(Claim.flaky()) if delivered.verified.failed and not delivered.holds else delivered
+    is_flaky = delivered.verified.failed and not delivered.holds
+    return deliver_with(Claim.flaky()) if is_flaky else delivered

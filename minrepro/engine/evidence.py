@@ -13,7 +13,10 @@ _MAX_RUNS = 40
 
 @dataclass(frozen=True)
 class Evidence:
-    """By default, one trial in a warm worker. The engine asks for more once less has misled it."""
+    """The runs that a candidate must fail to be accepted.
+
+    By default that is one trial in a warm worker. The engine asks for more once less has misled it.
+    """
 
     isolation: Isolation = Isolation.WARM
     runs: int = 1  # a candidate fails if it does so in any of this many
@@ -24,4 +27,5 @@ class Evidence:
     @staticmethod
     def for_flaky(rate: float) -> Evidence:
         """Return enough forks to see a failure that shows in this share of runs."""
-        return Evidence(Isolation.FORK, min(math.ceil(math.log(_MISS_CHANCE) / math.log(1 - rate)), _MAX_RUNS))
+        runs = math.ceil(math.log(_MISS_CHANCE) / math.log(1 - rate))
+        return Evidence(Isolation.FORK, min(runs, _MAX_RUNS))

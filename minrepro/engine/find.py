@@ -42,7 +42,8 @@ class NotFound:
 def _distinct(guesses: Iterable[Guess[T]], oracle: Oracle[T]) -> Iterator[Guess[T]]:
     seen = set()
     for guess in guesses:
-        if (fingerprint := oracle.subject.fingerprint(guess.program)) not in seen:
+        fingerprint = oracle.subject.fingerprint(guess.program)
+        if fingerprint not in seen:
             seen.add(fingerprint)
             yield guess
 
@@ -57,11 +58,12 @@ def _batches(
         runs_alone = is_large(guess.program)
         if batch and runs_alone:
             yield batch
-            batch, limit = [], width
+            batch = []
         batch.append(guess)
         if runs_alone or len(batch) == limit:
             yield batch
-            batch, limit = [], width
+            batch = []
+            limit = width
     if batch:
         yield batch
 
@@ -69,25 +71,31 @@ def _batches(
 def _try(guess: Guess[T], oracle: Oracle[T], is_over: threading.Event) -> tuple[Guess[T], Outcome]:
     """Run a guess. What stops it before it reaches the failure is left out, and the rest is tried again."""
     case = guess.program
-    outcome = on_heap_that_shows(oracle, case, oracle.run(case, oracle.symptom.guess_isolation))
+    outcome = oracle.run(case, oracle.symptom.guess_isolation)
+    outcome = on_heap_that_shows(oracle, case, outcome)
     for _ in range(_MAX_REPAIRS):
         if is_over.is_set() or oracle.shown(case, outcome):
             break
         repaired = oracle.subject.repaired(case, outcome)
         if repaired is None:
             break
-        case, outcome = repaired, oracle.run(repaired, Isolation.FORK)
+        case = repaired
+        outcome = oracle.run(case, Isolation.FORK)
     return replace(guess, program=case), outcome
 
 
 def _found(guess: Guess[T], oracle: Oracle[T], is_flaky: bool = False) -> Found[T]:
+    """Set the time limit from a failing guess, and return it, cut down by the first shortcut that fails too."""
     seconds = oracle.calibrate(guess.program) or 0.0
     shorter = (case for case in oracle.subject.shortcuts(guess) if oracle.shows(case, Isolation.FORK))
     return Found(replace(guess, program=next(shorter, guess.program)), seconds, is_flaky)
 
 
 def without_needless_variables(found: Found[Program], oracle: Oracle[Program]) -> Found[Program]:
-    """Settle this first, so that the processes of the gate can import beside the reduction."""
+    """Drop the environment variables of a case that fails without them.
+
+    This is settled first, so that the processes of the gate can import beside the reduction.
+    """
     bare = replace(found.guess.program, env={})
     with contextlib.suppress(Stopped):  # what has been found is still to be delivered
         if found.guess.program.env and not found.is_flaky and oracle.shows(bare, Isolation.FORK):
@@ -102,13 +110,15 @@ def find_failing(
     tried: dict[str, Outcome] = {}
     was_refused = False
     passing: dict[str, Guess[T]] = {}  # by the text that ran
-    remaining, jobs, is_over = _distinct(guesses, oracle), oracle.trials.runner.jobs, threading.Event()
+    jobs = oracle.trials.runner.jobs
+    is_over = threading.Event()
     # The first guess holds most failures, so it runs alone. A late error names the wrong op, and is seldom there.
-    width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.failure.is_reported_late else 1
+    first_width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.failure.is_reported_late else 1
     with contextlib.ExitStack() as stack:
         stack.callback(is_over.set)  # the wider guesses of a batch may take long, and are not waited for
-        for batch in _batches(remaining, width, jobs, oracle.subject.is_large):
-            for running in [oracle.trials.threads.start(_try, guess, oracle, is_over) for guess in batch]:
+        for batch in _batches(_distinct(guesses, oracle), first_width, jobs, oracle.subject.is_large):
+            started = [oracle.trials.threads.start(_try, guess, oracle, is_over) for guess in batch]
+            for running in started:
                 guess, outcome = running.result()
                 if oracle.shown(guess.program, outcome):
                     is_over.set()

@@ -30,10 +30,14 @@ T = TypeVar("T")
 _CONFIRMING_COLD_RUNS = 4
 _RATE_RUNS = 16
 _HIGHEST_FLAKY_RATE = 0.9  # a case that has just passed a run is not certain to fail, whatever the sample says
+_EXPECTED_FAILURES = 8  # a flaky case is run often enough to fail about this many times
+_TOLERATED_RATE_DROP = 3  # a smaller case may fail this many times less often
 _SAMPLED_CASES = 8
 # Verifying the first case costs as much as many a whole reduction, so it waits until the budget is in some danger.
-_EARLY_SHARE, _EARLY_AFTER_S = 0.25, 60.0
+_EARLY_SHARE = 0.25
+_EARLY_AFTER_S = 60.0
 _USUAL_START_S = 5.0  # of a fresh process
+_RESERVED_RUNS = 2  # time for this many fresh processes in a row is kept back for the gate
 _MAX_RESERVED_SHARE = 1 / 3
 
 
@@ -65,13 +69,17 @@ def _cheapest_evidence(case: T, isolation: Isolation, oracle: Oracle[T]) -> Evid
 
 
 def _last_that_holds(history: list[T], holds: Callable[[T], bool]) -> T:
-    """Bisect the history. Its first case is known to hold."""
-    good, bad = 0, len(history) - 1
+    """Return the last case of the history that holds, by bisection. The first is known to."""
+    good = 0
+    bad = len(history) - 1
     if good == bad or holds(history[bad]):
         return history[bad]
     while bad - good > 1:
         middle = (good + bad) // 2
-        good, bad = (middle, bad) if holds(history[middle]) else (good, middle)
+        if holds(history[middle]):
+            good = middle
+        else:
+            bad = middle
     return history[good]
 
 
@@ -90,19 +98,16 @@ class _Minimizer(Generic[T]):
         self._lock = threading.Lock()
 
     def _delivery(self, case: T, oracle: Oracle[T], claim: Claim) -> Delivered:
-        script, shown_by = oracle.subject.present(case), functools.partial(oracle.shown, case)
+        """Send a case through the gate and wait for it. Callers that ask for the same runs share them."""
+        script = oracle.subject.present(case)
+        shown_by = functools.partial(oracle.shown, case)
+        key = (script.digest, claim, oracle.symptom)
         with self._lock:
-            if (key := (script.digest, claim, oracle.symptom)) not in self._deliveries:
-                arguments = (
-                    script,
-                    oracle.title(case),
-                    claim,
-                    shown_by,
-                    self._wrapping,
-                    self._trials,
-                    self._gate_budget,
+            if key not in self._deliveries:
+                title = oracle.title(case)
+                self._deliveries[key] = self._trials.threads.start(
+                    deliver, script, title, claim, shown_by, self._wrapping, self._trials, self._gate_budget
                 )
-                self._deliveries[key] = self._trials.threads.start(deliver, *arguments)
         return self._deliveries[key].result()
 
     def _verify(self, case: T, oracle: Oracle[T], claim: Claim) -> Minimized[T]:
@@ -115,6 +120,8 @@ class _Minimizer(Generic[T]):
         self._delivery(self._found.guess.program, self._oracle, RELIABLE)
 
     def _reduce(self, case: T, oracle: Oracle[T]) -> list[T]:
+        """Reduce a case, and return the history of accepted cases. The best is the last."""
+
         def improved(better: T) -> None:
             self._best = better
             self._save(better)
@@ -130,22 +137,30 @@ class _Minimizer(Generic[T]):
         return problem.history
 
     def _reduce_on_same_bug(self, case: T, oracle: Oracle[T]) -> tuple[list[T], Oracle[T]]:
-        """Twins are costly and seldom object, so they are asked at the end, and at each step only once one has."""
+        """Reduce a case so that its twin still passes. Return the history, and the oracle that this took.
+
+        Twins are costly and seldom object, so they are asked at the end, and at each step only once one has.
+        """
         history = self._reduce(case, oracle)
         self._trials.wind_down()
         self._trials.threads.start(self._delivery, history[-1], oracle, RELIABLE)  # beside the twin
         if oracle.evidence.checks_twin or oracle.keeps_twin(history[-1]):
             return history, oracle
         oracle = oracle.requiring(replace(oracle.evidence, checks_twin=True))
-        kept = history[: history.index(_last_that_holds(history, oracle.keeps_twin)) + 1]
-        return [*kept[:-1], *self._reduce(kept[-1], oracle)], oracle
+        last_good = history.index(_last_that_holds(history, oracle.keeps_twin))
+        return [*history[:last_good], *self._reduce(history[last_good], oracle)], oracle
 
     def _last_reliable(self, history: list[T], oracle: Oracle[T]) -> Minimized[T] | None:
-        """A reliable script is worth more than a smaller one. Reliability is not monotonic, so this samples."""
+        """Return the latest of a few cases of the history that fails in every fresh process.
+
+        A reliable script is worth more than a smaller one. Reliability is not monotonic, so this samples.
+        """
         step = len(history) // _SAMPLED_CASES + 1
-        for case in (*history[:0:-step], *history[:1]):
+        latest_first = history[:0:-step]
+        for case in (*latest_first, *history[:1]):
             self._trials.budget.check()
-            if _holds(result := self._verify(case, oracle, STEADY)):
+            result = self._verify(case, oracle, STEADY)
+            if _holds(result):
                 return result
         return None
 
@@ -160,40 +175,54 @@ class _Minimizer(Generic[T]):
         if not had_forks:  # or asking forks again would give the same answers
             stricter.insert(0, in_forks)
         for evidence in stricter:
-            best = self._reduce_on_same_bug(reliable.case, oracle.requiring(evidence))[0][-1]
-            if _holds(result := self._verify(best, reliable.oracle, RELIABLE)):
+            new_history, _ = self._reduce_on_same_bug(reliable.case, oracle.requiring(evidence))
+            result = self._verify(new_history[-1], reliable.oracle, RELIABLE)
+            if _holds(result):
                 return result
         return reliable
 
     def _as_flaky(self, history: list[T], oracle: Oracle[T], rate: float) -> Minimized[T]:
+        """Reduce with many runs of each candidate, and deliver the result as flaky."""
         rate = min(max(rate, 1 / _RATE_RUNS), _HIGHEST_FLAKY_RATE)
+        runs = math.ceil(_EXPECTED_FAILURES / rate)
 
-        def holds(case: T) -> bool:
-            """A lucky accept may have traded most of the failure rate for size."""
-            return oracle.failure_rate(case, Isolation.FORK, math.ceil(8 / rate)) >= rate / 3
+        def keeps_rate(case: T) -> bool:
+            """Return whether the case fails often enough. A lucky accept may have traded most of the rate for size."""
+            return oracle.failure_rate(case, Isolation.FORK, runs) >= rate / _TOLERATED_RATE_DROP
 
         oracle = oracle.requiring(Evidence.for_flaky(rate))
-        history = self._reduce(_last_that_holds(history, holds), oracle)
-        return self._verify(_last_that_holds(history, holds), oracle, Claim.flaky(oracle.evidence.runs))
+        start = _last_that_holds(history, keeps_rate)
+        best = _last_that_holds(self._reduce(start, oracle), keeps_rate)
+        return self._verify(best, oracle, Claim.flaky(oracle.evidence.runs))
 
     def _until_verified(self) -> Minimized[T]:
+        """Reduce and deliver the first case as what it is: an overrun, a flaky failure or a reliable one."""
         first = self._found.guess.program
         isolation = _cheapest_isolation(self._found, self._oracle)
-        oracle = self._oracle = self._oracle.starting_from(self._found.guess, isolation)
-        if crashing := overrun.minimized(oracle, first, self._reduce, self._delivery):
+        self._oracle = self._oracle.starting_from(self._found.guess, isolation)
+        oracle = self._oracle
+        crashing = overrun.minimized(oracle, first, self._reduce, self._delivery)
+        if crashing:
             return Minimized(*crashing)
         if self._found.is_flaky:
-            return self._as_flaky([first], oracle, oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS))
+            rate = oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS)
+            return self._as_flaky([first], oracle, rate)
         oracle.original = first  # one pass of a flaky script's twin would prove nothing
-        history, oracle = self._reduce_on_same_bug(
-            first, oracle.requiring(_cheapest_evidence(first, isolation, oracle))
-        )
-        if _holds(result := self._verify(history[-1], oracle, RELIABLE)):
+        evidence = _cheapest_evidence(first, isolation, oracle)
+        return self._as_reliable(first, oracle.requiring(evidence))
+
+    def _as_reliable(self, first: T, oracle: Oracle[T]) -> Minimized[T]:
+        """Reduce and deliver. If the gate disagrees, try stricter evidence, and then treat the failure as flaky."""
+        history, oracle = self._reduce_on_same_bug(first, oracle)
+        result = self._verify(history[-1], oracle, RELIABLE)
+        if _holds(result):
             return result
-        if reliable := self._go_back(history, oracle):
+        reliable = self._go_back(history, oracle)
+        if reliable:
             return reliable
         rate = oracle.failure_rate(first, Isolation.FORK, _RATE_RUNS)
-        has_failed_fresh = any(delivery.result().verified.failed for delivery in list(self._deliveries.values()))
+        deliveries = list(self._deliveries.values())
+        has_failed_fresh = any(delivery.result().verified.failed for delivery in deliveries)
         if rate == 1 and not has_failed_fresh:  # no chance is at work: forks have something that recipients lack
             return result
         return self._as_flaky(history, oracle, rate)
@@ -202,9 +231,10 @@ class _Minimizer(Generic[T]):
         """Ship the best case if its twin and fresh processes bear it out, or else the first."""
         self._trials.progress.phase("verifying")
         self._trials.wind_down()
-        results, first = [], self._found.guess.program
+        first = self._found.guess.program
         with self._trials.on(self._gate_budget):
             best = self._best if self._oracle.keeps_twin(self._best) else first
+        results = []
         for case in (best, first):
             deliver_with = functools.partial(self._delivery, case, self._oracle)
             delivered = deliver_with(Claim.flaky()) if self._found.is_flaky else with_claim_that_fits(deliver_with)
@@ -224,7 +254,8 @@ class _Minimizer(Generic[T]):
     def run(self) -> Minimized[T]:
         budget = self._trials.budget
         self._save(self._best)
-        budget.reserve = min(2 * (self._found.seconds + _USUAL_START_S), _MAX_RESERVED_SHARE * budget.remaining)
+        gate_seconds = _RESERVED_RUNS * (self._found.seconds + _USUAL_START_S)
+        budget.reserve = min(gate_seconds, _MAX_RESERVED_SHARE * budget.remaining)
         try:
             self._trials.threads.start(self._verify_first_case_early)
             result = self._result()

@@ -62,8 +62,11 @@ class Oracle(Generic[T]):
         self._cold_confirmations = 0
 
     def requiring(self, evidence: Evidence) -> Oracle[T]:
+        """Return a copy that judges on other evidence. It shares what has been seen to fail."""
         other = copy.copy(self)
-        other.evidence, other._rejection_seconds, other._cold_confirmations = evidence, [], 0
+        other.evidence = evidence
+        other._rejection_seconds = []
+        other._cold_confirmations = 0
         return other
 
     def starting_from(self, guess: Guess[T], isolation: Isolation) -> Oracle[T]:
@@ -80,26 +83,36 @@ class Oracle(Generic[T]):
 
     @property
     def width(self) -> int:
+        """How many candidates may be tried at once."""
         jobs = self.trials.runner.ready
-        return 1 if self.runs_alone else jobs - (jobs > 2)  # one place stays free for the trial that matters next
+        if self.runs_alone:
+            return 1
+        return jobs - 1 if jobs > 2 else jobs  # one place stays free for the trial that matters next
 
     @property
     def patience(self) -> float:
         # Only a rejection makes the trials beside it useful.
+        """The seconds to wait for a trial before others are started beside it."""
         usual = sum(self._rejection_seconds) / max(len(self._rejection_seconds), _FEWEST_TIMED)
         is_slow = self.evidence.isolation is not Isolation.WARM or self.subject.has_slow_trials
         return 0 if is_slow or usual > _CHEAP_TRIAL_S else _PATIENCE_S
 
     def shown(self, case: T, outcome: Outcome) -> Failure | None:
+        """Return the failure as this outcome shows it, if it does, and remember that for the case."""
         judged = self.subject.judged(case, outcome)
-        failure = None if judged is None else self.symptom.shown_by(judged)
+        if judged is None:
+            return None
+        failure = self.symptom.shown_by(judged)
         if failure is not None:
-            self._shown[self.subject.fingerprint(case)] = failure, None if outcome.cut_off else outcome.seconds
+            seconds = None if outcome.cut_off else outcome.seconds
+            self._shown[self.subject.fingerprint(case)] = (failure, seconds)
         return failure
 
     def title(self, case: T) -> str:
         """Return the first line for the case's script, worded as its last failing trial was."""
-        failure, _ = self._shown.get(self.subject.fingerprint(case)) or (self.symptom.masked(Mask()), None)
+        failure, _ = self._shown.get(self.subject.fingerprint(case), (None, None))
+        if failure is None:
+            failure = self.symptom.masked(Mask())
         placed = self.subject.placed(case, self.symptom.failure)
         return self.symptom.title(Failure(failure.kind, failure.type, failure.message, placed.op, placed.phase))
 
@@ -122,6 +135,7 @@ class Oracle(Generic[T]):
         return sum(self.shown(case, outcome) is not None for outcome in outcomes) / runs
 
     def fails(self, case: T, budget: Budget | None = None) -> bool:
+        """Screen a candidate: return whether any of the evidence's runs shows the failure."""
         if not self.subject.admits(case):
             return False
         script = self.subject.screening(case)
@@ -134,8 +148,11 @@ class Oracle(Generic[T]):
         return False
 
     def confirms(self, case: T) -> bool:
+        """Return whether a candidate that `fails` also meets the costlier parts of the evidence."""
         evidence = self.evidence
-        if not self.subject.is_valid(case) or (evidence.checks_twin and not self.keeps_twin(case)):
+        if not self.subject.is_valid(case):
+            return False
+        if evidence.checks_twin and not self.keeps_twin(case):
             return False
         if not all(self.shows(case, Isolation.FORK) for _ in range(evidence.fork_runs)):
             return False

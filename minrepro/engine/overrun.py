@@ -56,15 +56,19 @@ class OverrunOracle(Oracle[Program]):
 
     def on_other_heaps(self, program: Program, runs: int) -> list[Outcome]:
         script = self.subject.render(program)
-        return self.trials.repeat(replace(script, source=f"{SHUFFLE_HEAP}()\n{script.source}"), Isolation.FORK, runs)
+        shuffling = replace(script, source=f"{SHUFFLE_HEAP}()\n{script.source}")
+        return self.trials.repeat(shuffling, Isolation.FORK, runs)
 
     def _always_crashes(self, program: Program, runs: int) -> bool:
         return all(map(self.symptom.shown_by, self.on_other_heaps(program, runs)))
 
     def fails(self, case: Program, budget: Budget | None = None) -> bool:
         # There is no exact boundary to find, so new sizes are powers of two.
-        is_round = all(size.bit_count() == 1 for size in _sizes_in(case) - self._original_sizes)
-        if not is_round or not self.subject.admits(case) or any(map(_is_zero, case.inputs.values())):
+        new_sizes = _sizes_in(case) - self._original_sizes
+        is_round = all(size.bit_count() == 1 for size in new_sizes)
+        if not is_round or not self.subject.admits(case):
+            return False
+        if any(map(_is_zero, case.inputs.values())):
             return False
         return self._always_crashes(case, 1)
 
@@ -74,13 +78,20 @@ class OverrunOracle(Oracle[Program]):
     def observation(self, case: Program) -> Observation:
         outcomes = self.on_other_heaps(case, _EXPLAINING_RUNS)
         worst = next((outcome for outcome in outcomes if not outcome.passed), outcomes[0])
-        return Observation(any(map(self.symptom.shown_by, outcomes)), worst.passed, worst.summary, not worst.cut_off)
+        same = any(map(self.symptom.shown_by, outcomes))
+        return Observation(same, worst.passed, worst.summary, is_known=not worst.cut_off)
 
 
 def _overrun_oracle(oracle: Oracle[Any], case: Any) -> OverrunOracle | None:
-    """Return None where this cannot be an overrun, or where each trial compiles and many forks would cost too much."""
-    subject, symptom = oracle.subject, as_overrun(oracle.symptom)
-    if symptom is None or not isinstance(subject, Programs) or subject.has_slow_trials or case.on_gpu:
+    """Return the oracle that judges the case on many heaps.
+
+    There is none where this cannot be an overrun, or where each trial compiles and many forks would cost too much.
+    """
+    subject = oracle.subject
+    symptom = as_overrun(oracle.symptom)
+    if symptom is None or not isinstance(subject, Programs):
+        return None
+    if subject.has_slow_trials or case.on_gpu:
         return None
     return OverrunOracle(oracle, subject, symptom, case)
 
@@ -90,14 +101,16 @@ def on_heap_that_shows(oracle: Oracle[Any], case: Any, outcome: Outcome) -> Outc
     overrun = _overrun_oracle(oracle, case)
     if overrun is None or not overrun.symptom.shown_by(outcome) or oracle.shown(case, outcome):
         return outcome
-    return next(
-        (other for other in overrun.on_other_heaps(case, _SEARCHED_HEAPS) if oracle.shown(case, other)), outcome
-    )
+    for other in overrun.on_other_heaps(case, _SEARCHED_HEAPS):
+        if oracle.shown(case, other):
+            return other
+    return outcome
 
 
 def _start_of_overrun(oracle: Oracle[Any], case: Any) -> tuple[Program, OverrunOracle] | None:
     """Return where to start, if the case crashes in more than one way. Stray zeros do little harm, so it has none."""
-    if (overrun := _overrun_oracle(oracle, case)) is None:
+    overrun = _overrun_oracle(oracle, case)
+    if overrun is None:
         return None
     program = case.map_inputs(lambda tensor: replace(tensor, values=Values("ones")) if _is_zero(tensor) else tensor)
     outcomes = overrun.on_other_heaps(program, _FIRST_LOOK_RUNS)
@@ -109,12 +122,18 @@ def _grown(program: Program, rules: Rules, limit: int) -> Iterator[Program]:
     """Yield the program, and then ever larger ones: a longer overrun reaches memory that matters more often."""
     yield program
     parameters = next(all_size_parameters(program, rules))
-    sizes, elements = dict(parameters.sizes), count_elements(program, rules)
-    names = sorted((name for name, size in sizes.items() if size > 1), key=lambda name: -sizes[name])
+    sizes = dict(parameters.sizes)
+    elements = count_elements(program, rules)
+    names = [name for name, size in sizes.items() if size > 1]
+    names.sort(key=lambda name: -sizes[name])
     for name in names * _GROWING_ROUNDS:
         larger = parameters.build({**sizes, name: 2 * sizes[name]})
-        if larger is not None and elements < count_elements(larger, rules) <= limit:
-            sizes[name], elements = 2 * sizes[name], count_elements(larger, rules)
+        if larger is None:
+            continue
+        larger_elements = count_elements(larger, rules)
+        if elements < larger_elements <= limit:
+            sizes[name] *= 2
+            elements = larger_elements
             yield larger
 
 
@@ -134,14 +153,19 @@ def _steadiest(
         delivered = deliver(program, oracle.plain, STEADY)
         if delivered.holds:
             return program, delivered
-        crashes = [crash for outcome in delivered.outcomes if (crash := oracle.symptom.shown_by(outcome))]
+        crashes = [crash for crash in map(oracle.symptom.shown_by, delivered.outcomes) if crash]
         rates.append((len(crashes) / len(delivered.outcomes), program))
-        if other is None and len(crashes) == len(delivered.outcomes) and len(set(crashes)) == 1:
-            delivered = deliver(program, Oracle(oracle.trials, oracle.subject, symptom_of(crashes[0])), STEADY)
-            other = (program, delivered) if delivered.holds else None
+        always_crashes = len(crashes) == len(delivered.outcomes)
+        if other is None and always_crashes and len(set(crashes)) == 1:
+            for_that_signal = Oracle(oracle.trials, oracle.subject, symptom_of(crashes[0]))
+            delivered = deliver(program, for_that_signal, STEADY)
+            if delivered.holds:
+                other = (program, delivered)
         oracle.trials.budget.check()
-    likeliest = max(rates, key=lambda pair: pair[0])[1]
-    return other or (likeliest, deliver(likeliest, oracle, Claim.flaky()))
+    if other is not None:
+        return other
+    _, likeliest = max(rates, key=lambda pair: pair[0])
+    return likeliest, deliver(likeliest, oracle, Claim.flaky())
 
 
 def minimized(

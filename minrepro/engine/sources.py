@@ -35,13 +35,18 @@ _OBSERVED_SLOWDOWN = 2
 
 
 def ways_to_run(text: str) -> Iterator[Guess[Source]]:
+    """Yield guesses that run the script as it is, and then with a process group that needs no socket."""
     yield from _in_each_interpreter(text)
-    if (alone := with_socketless_group(text)) is not None:
+    alone = with_socketless_group(text)
+    if alone is not None:
         yield from _in_each_interpreter(alone)
 
 
 def _in_each_interpreter(text: str) -> Iterator[Guess[Source]]:
-    """Yield them from the fastest to the soundest. A library that computes as it is imported can make a fork hang."""
+    """Yield the script with ever fewer modules imported before it: from the fastest way to the soundest.
+
+    A library that computes as it is imported can make a fork hang.
+    """
     imported = imported_modules(text)
     late = [name for name, words in _LATE_IMPORTS.items() if re.search(words, text)]
     frameworks = [name for name in imported if name.partition(".")[0] in layout.FRAMEWORKS]
@@ -54,7 +59,8 @@ class Sources(SourceSubject):
     """Changed copies of one script. `like` is a script with the same needs, and `respell` makes a text fit to share."""
 
     passes = PASSES
-    has_slow_trials = speeds_up = True
+    has_slow_trials = True
+    speeds_up = True
 
     def __init__(
         self, like: Script, symptom: Symptom, trials: Trials, shared: Path, respell: Callable[[str], str]
@@ -99,11 +105,17 @@ class Sources(SourceSubject):
         """Drop a statement that the sandbox stops, or that fails after the line that was looked for."""
         is_blocked = any(_BLOCKED.search(failure.message) for failure in outcome.failures)
         lines = _FRAME.findall(outcome.output)
-        if not lines or not (is_blocked or self._symptom.shown_by(_as_if_ended(outcome))):
+        if not lines:
             return None
+        if not is_blocked and not self._symptom.shown_by(_as_if_ended(outcome)):
+            return None
+        failing_line = int(lines[-1])
         tree = Tree(case.text)
-        holders = [node for node in tree.all_statements if int(lines[-1]) in tree.lines[node]]
-        return replace(case, text=canonical(tree.edited({holders[-1]: None}))) if holders else None
+        holders = [node for node in tree.all_statements if failing_line in tree.lines[node]]
+        if not holders:
+            return None
+        without_statement = tree.edited({holders[-1]: None})
+        return replace(case, text=canonical(without_statement))
 
 
 def _as_if_ended(outcome: Outcome) -> Outcome:

@@ -16,7 +16,12 @@ from minrepro.trials.outcome import Hint, Isolation, Outcome, Runner
 
 FULL_RUN_S = 60.0  # an op that passes does all its work, where the one that failed may have done none
 _FIRST_TRIAL_S = 120.0
-_IMPORT_S, _LEAST_IMPORT_S = 120.0, 20.0
+_LONGEST_TRIAL_S = 5 * _FIRST_TRIAL_S
+_IMPORT_S = 120.0
+_LEAST_IMPORT_S = 20.0
+_IMPORT_SLACK_S = 2
+_SLOWDOWN = 3  # a run may take this many times as long as one that was timed
+_FEWEST_REPEATS_AT_ONCE = 3
 _MAX_REMEMBERED_OUTPUT = 20_000
 
 
@@ -38,9 +43,10 @@ class Trials:
         self._lock = threading.Lock()
 
     def learn_from_script(self, seconds: float) -> None:
-        """The user's script imported the framework and reached the failure in this time."""
-        self.timeout = max(self.timeout, min(3 * seconds, 5 * _FIRST_TRIAL_S))
-        self.import_seconds = min(max(3 * seconds, _LEAST_IMPORT_S), _IMPORT_S)
+        """Set the time limits from how long the user's script took to import the framework and reach the failure."""
+        allowed = _SLOWDOWN * seconds
+        self.timeout = max(self.timeout, min(allowed, _LONGEST_TRIAL_S))
+        self.import_seconds = min(max(allowed, _LEAST_IMPORT_S), _IMPORT_S)
 
     def expect(self, hint: Hint) -> None:
         self._hint = hint
@@ -54,7 +60,8 @@ class Trials:
     @contextlib.contextmanager
     def on(self, budget: Budget) -> Iterator[None]:
         """Charge trials to another budget for a while."""
-        usual, self.budget = self.budget, budget
+        usual = self.budget
+        self.budget = budget
         try:
             yield
         finally:
@@ -63,18 +70,21 @@ class Trials:
     def run(
         self, script: Script, isolation: Isolation, least_seconds: float = 0, budget: Budget | None = None
     ) -> Outcome:
+        """Run a script once. `least_seconds` raises the time limit for this trial alone."""
         budget = budget or self.budget
         budget.check()
         with self._lock:
             self.count += 1
-        timeout = max(self.timeout, least_seconds) + (self.import_seconds if isolation is Isolation.COLD else 0)
+        timeout = max(self.timeout, least_seconds)
+        if isolation is Isolation.COLD:
+            timeout += self.import_seconds
         outcome = self.runner.run(script, isolation, timeout, budget)
         if self.runner.jobs > 1 and not script.exclusive and is_out_of_memory(outcome.summary):
             # A trial beside it may have held the memory, so this was no verdict.
             outcome = self.runner.run(replace(script, exclusive=True), isolation, timeout, budget)
         if isolation is Isolation.COLD:
             if not outcome.cut_off:  # a fresh process that hangs should not cost minutes
-                self.import_seconds = min(self.import_seconds, 3 * outcome.seconds + 2)
+                self.import_seconds = min(self.import_seconds, _SLOWDOWN * outcome.seconds + _IMPORT_SLACK_S)
         elif len(outcome.output) < _MAX_REMEMBERED_OUTPUT:
             self._outcomes[script.digest] = outcome
         self.progress.trial(outcome.summary)
@@ -85,5 +95,5 @@ class Trials:
         return self._outcomes.get(script.digest) or self.run(script, isolation, FULL_RUN_S)
 
     def repeat(self, script: Script, isolation: Isolation, runs: int, budget: Budget | None = None) -> list[Outcome]:
-        at_once = max(self.runner.jobs, 3)
+        at_once = max(self.runner.jobs, _FEWEST_REPEATS_AT_ONCE)
         return self.threads.map(lambda _: self.run(script, isolation, budget=budget), range(runs), at_once)
