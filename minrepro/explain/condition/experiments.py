@@ -8,18 +8,41 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from typing import Protocol
 
-from minrepro.explain.condition.formula import Evidence, Formula, Quantities, Term
+from minrepro.explain.condition.formula import SMALL_SIZE, Evidence, Formula, Quantities, Term
 
 Point = tuple[tuple[str, int | str | bool], ...]  # a value for each of the things that can be changed freely
 Outcomes = dict[Point, bool | None]
 Run = Callable[[Sequence[Point]], list[bool | None]]
 _REACH = 3  # a size is tried up to this many times the user's
-_EXPLORING_ROUNDS, _BATCH = 12, 16
-_FORETOLD, _FEWEST_FORETOLD = 48, 8
+_EXTRA_REACH = 3  # and this much further, so that a size of 0 or 1 can grow
+_EXPLORING_ROUNDS = 12
+_BATCH = 16
+_WEIGHT_OF_START = 4  # in exploring, the user's call counts as this many failing calls
+_BISECTED_SWAPS = 3
+_FORETOLD = 48
+_FEWEST_FORETOLD = 8
 _FORETOLD_PER_TERM = 4  # a long formula can fit a few calls by chance
 _IMAGINED_STEPS = 1200
+_STEPS_IN_A_WALK = 40
+_STEPS_BETWEEN_STARTS = 3 * _STEPS_IN_A_WALK  # every third walk begins at the user's call
 _MOST_ROUNDS = 14
+_CALLS_IN_GAPS = 6
 _STRESSES = 12
+_LOWER_BOUND_WEIGHT = 10  # lower bounds are the commonest terms
+_FEW_POWERS = 3
+
+# A random number below one of these picks that move of a size. Above them all, the size is drawn anew.
+_SWAP_BELOW = 0.15
+_HALVE_BELOW = 0.25
+_MERGE_BELOW = 0.33
+_NUDGE_BELOW = 0.45
+_NUDGES = (-1, 1, 1, 2, -2, 4, -4, 8, -8)
+
+# The share of the time that must be left for each kind of experiment.
+_SHARE_TO_EXPLORE = 0.65
+_SHARE_TO_LOWER = 0.6
+_SHARE_FOR_FULL_TEST = 0.5
+_SHARE_TO_REFINE = 0.3
 
 
 class Space(Protocol):
@@ -49,11 +72,27 @@ def changed(point: Point, **values: int | str | bool) -> Point:
     return tuple((name, values.get(name, value)) for name, value in point)
 
 
-class Experiments:
-    """`run` says of each point whether it fails the same way, or None if it does neither that nor pass.
+@dataclass(frozen=True)
+class _Gap:
+    """A failing point, and a value of one of its sizes on the far side of a boundary."""
 
-    Only the names in `free` are changed, and the rest stay as in the user's call. `share_left` goes from 1 to 0 as
-    the time for this is used up.
+    failing: Point
+    name: str
+    far: int
+
+    def middle(self) -> int | None:
+        return _between(int(dict(self.failing)[self.name]), self.far)
+
+    def at(self, size: int) -> Point:
+        return changed(self.failing, **{self.name: size})
+
+
+class Experiments:
+    """Runs calls of a space until a formula foretells how new ones end.
+
+    `run` says of each point whether it fails the same way, or None if it does neither that nor pass. Only the names in
+    `free` are changed, and the rest stay as in the user's call. `share_left` goes from 1 to 0 as the time for this is
+    used up.
     """
 
     def __init__(
@@ -70,106 +109,145 @@ class Experiments:
         self.outcomes = {point: fails for point, fails in known.items() if point == changed(point, **self._held)}
 
     def _try(self, points: Iterable[Point]) -> None:
-        new = [p for p in dict.fromkeys(points) if p not in self.outcomes and self._space.quantities(p) is not None]
-        self.outcomes.update(zip(new, self._run(new)))
+        """Run those of the points that are new and valid, and keep how they ended."""
+        new = [point for point in dict.fromkeys(points) if point not in self.outcomes]
+        valid = [point for point in new if self._space.quantities(point) is not None]
+        self.outcomes.update(zip(valid, self._run(valid)))
 
     def _failing(self) -> list[Point]:
         return [point for point, fails in self.outcomes.items() if fails]
 
     def _size(self, name: str, now: int) -> int:
-        floor, usual = self._floors[name], max(int(self._start[name]), now // 2)
-        size = int(math.exp(self._random.uniform(0, math.log(_REACH * usual + 3)))) - (floor == 0)
+        """Draw a size, with each order of magnitude as likely as any other."""
+        floor = self._floors[name]
+        usual = max(int(self._start[name]), now // 2)
+        exponent = self._random.uniform(0, math.log(_REACH * usual + _EXTRA_REACH))
+        size = int(math.exp(exponent))
+        if floor == 0:
+            size -= 1
         return max(size, floor)
 
     def _neighbour(self, point: Point) -> Point:
-        values, chance, sizes = dict(point), self._random, list(self._floors)
+        """Return the point after one random move: another choice, or a change to one size or two."""
+        chance = self._random
+        sizes = list(self._floors)
         name = chance.choice([*sizes, *self._choices])
         if name in self._choices:
             return changed(point, **{name: chance.choice(self._choices[name])})
-        other, size, move = chance.choice(sizes), int(values[name]), chance.random()
-        if move < 0.15:  # another size may do the same harm, or only their product may count
+        values = dict(point)
+        size = int(values[name])
+        other = chance.choice(sizes)
+        move = chance.random()
+        if move < _SWAP_BELOW:  # another size may do the same harm, or only their product may count
             moved = {name: int(values[other]), other: size}
-        elif move < 0.25:
+        elif move < _HALVE_BELOW:
             moved = {name: size // 2, other: 2 * int(values[other])}
-        elif move < 0.33:
+        elif move < _MERGE_BELOW:
             moved = {name: 1, other: max(size, 1) * int(values[other])}
-        elif move < 0.45:
-            moved = {name: size + chance.choice((-1, 1, 1, 2, -2, 4, -4, 8, -8))}
+        elif move < _NUDGE_BELOW:
+            moved = {name: size + chance.choice(_NUDGES)}
         else:
             moved = {name: self._size(name, size)}
         return changed(point, **{key: max(value, self._floors[key]) for key, value in moved.items()})
 
-    def _bisect(self, pairs: Sequence[tuple[Point, str, int]]) -> None:
-        """Narrow each (failing point, size, passing value) to two values that are next to each other."""
-        while pairs and self._share_left() > 0.3:
-            middles = [(point, name, far, _between(int(dict(point)[name]), far)) for point, name, far in pairs]
-            middles = [each for each in middles if each[3] is not None]
-            self._try(changed(point, **{name: middle or 0}) for point, name, _, middle in middles)
+    def _bisect(self, gaps: Sequence[_Gap]) -> None:
+        """Narrow each gap to two values that are next to each other."""
+        while gaps and self._share_left() > _SHARE_TO_REFINE:
+            middles = [(gap, gap.middle()) for gap in gaps]
+            still_open = [(gap, middle) for gap, middle in middles if middle is not None]
+            self._try(gap.at(middle) for gap, middle in still_open)
             narrowed = []
-            for point, name, far, middle in middles:
-                fails = self.outcomes.get(near := changed(point, **{name: middle or 0}))
-                if fails is not None:
-                    narrowed.append((near, name, far) if fails else (point, name, middle or 0))
-            pairs = narrowed
+            for gap, middle in still_open:
+                point = gap.at(middle)
+                fails = self.outcomes.get(point)
+                if fails:
+                    narrowed.append(_Gap(point, gap.name, gap.far))
+                elif fails is not None:
+                    narrowed.append(_Gap(gap.failing, gap.name, middle))
+            gaps = narrowed
+
+    def _with_each_floor(self, point: Point, names: Iterable[str]) -> dict[str, Point]:
+        """Return, for each of these sizes, the point with that one alone at its floor."""
+        return {name: changed(point, **{name: self._floors[name]}) for name in names}
+
+    def _with_each_choice(self, point: Point) -> Iterator[Point]:
+        for name, words in self._choices.items():
+            for word in words:
+                yield changed(point, **{name: word})
 
     def _lower(self, point: Point) -> Point:
         """Try each size at its floor, find the boundaries, and return a small point that fails."""
-        floors = {name: floor for name, floor in self._floors.items() if dict(point)[name] != floor}
-        others = [changed(point, **{name: word}) for name, words in self._choices.items() for word in words]
-        self._try([*(changed(point, **{name: floor}) for name, floor in floors.items()), *others])
-        ends = {name: self.outcomes.get(changed(point, **{name: floor})) for name, floor in floors.items()}
-        for name in (name for name, fails in ends.items() if fails and self._share_left() > 0.6):
-            self._try([lower := changed(point, **{name: floors[name]})])
-            point = lower if self.outcomes.get(lower) else point
-        self._try(changed(point, **{name: floor}) for name, floor in floors.items())
-        passing = [
-            name for name, floor in floors.items() if self.outcomes.get(changed(point, **{name: floor})) is False
-        ]
-        self._bisect([(point, name, floors[name]) for name in passing])
+        values = dict(point)
+        names = [name for name, floor in self._floors.items() if values[name] != floor]
+        lowered = self._with_each_floor(point, names)
+        self._try([*lowered.values(), *self._with_each_choice(point)])
+        needless = [name for name in names if self.outcomes.get(lowered[name])]
+        for name in needless:
+            if self._share_left() > _SHARE_TO_LOWER:
+                lower = changed(point, **{name: self._floors[name]})
+                self._try([lower])
+                if self.outcomes.get(lower):
+                    point = lower
+        lowered = self._with_each_floor(point, names)
+        self._try(lowered.values())
+        needed = [name for name in names if self.outcomes.get(lowered[name]) is False]
+        self._bisect([_Gap(point, name, self._floors[name]) for name in needed])
         return point
 
     def _swap(self, point: Point) -> None:
         """Try the largest size in the place of each other one, and shared with it: only their product may count."""
         sizes = {name: int(value) for name, value in point if name in self._floors}
         largest = max(sizes, key=lambda name: sizes[name])
-        others = [name for name in sizes if name != largest]
-        moved = {name: changed(point, **{largest: self._floors[largest], name: sizes[largest]}) for name in others}
-        shared = (changed(point, **{largest: -(-sizes[largest] // 2), name: 2 * sizes[name]}) for name in others)
-        gathered = (
-            changed(point, **{name: few, largest: -(-sizes[largest] * sizes[name] // few)})
-            for name in others
-            for few in (1, 2)
-            if sizes[name] > few
-        )
-        self._try([*moved.values(), *(each for each in shared if dict(each)[largest]), *gathered])
-        self._bisect([(each, name, sizes[name]) for name, each in moved.items() if self.outcomes.get(each)][:3])
+        most = sizes.pop(largest)
+        half = _divided_up(most, 2)
+        moved = {}
+        shared = []
+        gathered = []
+        for name, size in sizes.items():
+            moved[name] = changed(point, **{largest: self._floors[largest], name: most})
+            if half:
+                shared.append(changed(point, **{largest: half, name: 2 * size}))
+            for few in (1, 2):
+                if size > few:
+                    gathered.append(changed(point, **{name: few, largest: _divided_up(most * size, few)}))
+        self._try([*moved.values(), *shared, *gathered])
+        gaps = [_Gap(each, name, sizes[name]) for name, each in moved.items() if self.outcomes.get(each)]
+        self._bisect(gaps[:_BISECTED_SWAPS])
 
     def begin(self, reduced: Point) -> Point | None:
         """Return a small point that fails, with its boundaries found. `reduced` is where the reduction ended."""
         near = changed(reduced, **self._held)
         self._try([self._space.start, near])
-        first = next((point for point in (near, self._space.start) if self.outcomes.get(point)), None)
-        return first and self._lower(first)
+        for point in (near, self._space.start):
+            if self.outcomes.get(point):
+                return point and self._lower(point)
+        return None
 
     def _explore(self, small: Point) -> None:
+        """Run random neighbours of the calls that failed last, and of the user's."""
         self._swap(small)
         for _ in range(_EXPLORING_ROUNDS):
-            if self._share_left() < 0.65:
+            if self._share_left() < _SHARE_TO_EXPLORE:
                 return
-            recent = [*self._failing()[-_BATCH:], *[self._space.start] * 4]
+            recent = self._failing()[-_BATCH:] + [self._space.start] * _WEIGHT_OF_START
             self._try(self._neighbour(self._random.choice(recent)) for _ in range(_BATCH))
 
     def _imagined(self, formula: Formula) -> Iterator[tuple[Point, Quantities]]:
         """Walk among the calls that the formula says will fail, and yield those and their neighbours. None is run."""
         failing = self._failing()
         for step in range(_IMAGINED_STEPS):
-            if step % 40 == 0:
-                point = self._random.choice(failing) if step % 120 else self._space.start
+            if step % _STEPS_BETWEEN_STARTS == 0:
+                point = self._space.start
+            elif step % _STEPS_IN_A_WALK == 0:
+                point = self._random.choice(failing)
             near = self._neighbour(point)
-            if (call := self._space.quantities(near)) is not None:
-                point = near if formula.holds(call) else point
-                if near not in self.outcomes:
-                    yield near, call
+            call = self._space.quantities(near)
+            if call is None:
+                continue
+            if formula.holds(call):
+                point = near
+            if near not in self.outcomes:
+                yield near, call
 
     def _evidence(self) -> Evidence:
         known = {point: fails for point, fails in self.outcomes.items() if fails is not None}
@@ -178,68 +256,118 @@ class Experiments:
 
     def _telling(self, formulas: Sequence[Formula], unrefuted: Sequence[Term]) -> list[Point]:
         """Return calls on which the best formula differs from a rival, or that lie in the gap of one of its bounds."""
-        best, failing = formulas[0], {}
+        best, *rivals = formulas
+        failing = {}
+        # One call for each rival and each way to differ from it. Negative numbers are places for calls in gaps.
         doubts: dict[tuple[int, bool], Point] = {}
         for point, call in self._imagined(best):
-            if fails := best.holds(call):
+            fails = best.holds(call)
+            if fails:
                 failing[point] = call
-            for number, rival in enumerate(formulas[1:]):
+            for number, rival in enumerate(rivals):
                 if rival.holds(call) != fails:
                     doubts.setdefault((number, fails), point)
             for group in best.groups:
-                false = [term for term in group if not term.holds(call)]
-                if len(false) == 1 and not fails and false[0].is_undecided(call):
-                    doubts.setdefault((-1 - self._random.randrange(6), False), point)
+                if not fails and _hangs_on_a_gap(group, call):
+                    place = -1 - self._random.randrange(_CALLS_IN_GAPS)
+                    doubts.setdefault((place, False), point)
         return list(dict.fromkeys([*doubts.values(), *_stresses(failing, unrefuted)]))
 
     def _foretell(self, formula: Formula, count: int) -> tuple[int, int]:
+        """Run about `count` new calls, from both sides of the formula. Return how many told, and how many agreed."""
         sides: dict[bool, list[Point]] = {True: [], False: []}
         for point, call in dict(self._imagined(formula)).items():
             sides[formula.holds(call)].append(point)
-        share = count // max(sum(map(bool, sides.values())), 1)
-        said = {p: side for side, points in sides.items() for p in self._random.sample(points, min(share, len(points)))}
-        self._try(said)
-        known = [self.outcomes[point] == side for point, side in said.items() if self.outcomes.get(point) is not None]
-        return len(known), sum(known)
+        share = count // 2 if all(sides.values()) else count
+        foretold: dict[Point, bool] = {}
+        for fails, points in sides.items():
+            sample = self._random.sample(points, min(share, len(points)))
+            foretold.update(dict.fromkeys(sample, fails))
+        self._try(foretold)
+        known = [point for point in foretold if self.outcomes.get(point) is not None]
+        agreed = sum(self.outcomes[point] == foretold[point] for point in known)
+        return len(known), agreed
 
     def _held_and_varied(self) -> tuple[Quantities, list[str]]:
+        """Return the quantities that were the same in all calls, and the names of the rest.
+
+        Both are empty if everything was free to change.
+        """
         first, *calls = (self._space.quantities(point) or {} for point in self.outcomes)
-        names = [name for name in first if name not in self._space.derived and self._held]
+        if not self._held:
+            return {}, []
+        names = [name for name in first if name not in self._space.derived]
         varied = [name for name in names if any(call[name] != first[name] for call in calls)]
-        return {name: first[name] for name in names if name not in varied}, varied
+        held = {name: first[name] for name in names if name not in varied}
+        return held, varied
+
+    def _is_refuted(self, formula: Formula, points: Iterable[Point]) -> bool:
+        """Return whether one of these points has ended otherwise than the formula says."""
+        for point in points:
+            call = self._space.quantities(point) or {}
+            fails = self.outcomes.get(point)
+            if fails is not None and formula.holds(call) != fails:
+                return True
+        return False
 
     def find(self, small: Point) -> Finding | None:
         """Return the first formula that foretells a whole batch of new calls."""
         self._explore(small)
         for _ in range(_MOST_ROUNDS):
             evidence = self._evidence()
-            if self._share_left() <= 0 or not (formulas := evidence.formulas()):
+            if self._share_left() <= 0:
                 return None
-            if self._share_left() > 0.3:
+            formulas = evidence.formulas()
+            if not formulas:
+                return None
+            best = formulas[0]
+            if self._share_left() > _SHARE_TO_REFINE:
                 telling = self._telling(formulas, evidence.unrefuted())
                 self._try(telling)
-                calls = ((self._space.quantities(point) or {}, self.outcomes.get(point)) for point in telling)
-                if any(fails is not None and formulas[0].holds(call) != fails for call, fails in calls):
+                if self._is_refuted(best, telling):
                     continue
-            fewest = max(_FEWEST_FORETOLD, _FORETOLD_PER_TERM * len(formulas[0].terms))
-            count = max(2 * fewest, _FORETOLD if self._share_left() > 0.5 else 0)
-            tested, agreed = self._foretell(formulas[0], count)
-            if tested == agreed >= fewest:
-                return Finding(formulas[0], tested, agreed, *self._held_and_varied())
+            fewest = max(_FEWEST_FORETOLD, _FORETOLD_PER_TERM * len(best.terms))
+            count = 2 * fewest
+            if self._share_left() > _SHARE_FOR_FULL_TEST:
+                count = max(count, _FORETOLD)
+            tested, agreed = self._foretell(best, count)
+            if agreed == tested and tested >= fewest:
+                held, varied = self._held_and_varied()
+                return Finding(best, tested, agreed, held, varied)
         return None
+
+
+def _hangs_on_a_gap(group: Sequence[Term], call: Quantities) -> bool:
+    """Return whether one term alone is false of the call, and that term's bound may truly lie beyond it."""
+    false = [term for term in group if not term.holds(call)]
+    return len(false) == 1 and false[0].is_undecided(call)
 
 
 def _stresses(failing: Mapping[Point, Quantities], unrefuted: Sequence[Term]) -> Iterator[Point]:
     """Yield calls that should fail, and differ from all that did: a term that is seldom false is easily missed."""
-    breaks = {point: {i for i, term in enumerate(unrefuted) if not term.holds(call)} for point, call in failing.items()}
-    left = set(range(len(unrefuted)))
-    weights = [10 if term.relation == ">=" else 1 for term in unrefuted]  # lower bounds are the commonest
+    breaks = {}
+    for point, call in failing.items():
+        breaks[point] = {index for index, term in enumerate(unrefuted) if not term.holds(call)}
+    unbroken = set(range(len(unrefuted)))
+    weights = [_LOWER_BOUND_WEIGHT if term.relation == ">=" else 1 for term in unrefuted]
+
+    def worth(point: Point) -> int:
+        return sum(weights[index] for index in breaks[point] & unbroken)
+
     for _ in range(_STRESSES):
-        point = max(breaks, key=lambda each: sum(weights[i] for i in breaks[each] & left), default=None)
-        if point is None or not breaks[point] & left:
+        best = max(breaks, key=worth, default=None)
+        if best is None or not breaks[best] & unbroken:
             return
-        left -= breaks[point]
-        yield point
+        unbroken -= breaks[best]
+        yield best
+
+
+def _divided_up(number: int, divisor: int) -> int:
+    return -(-number // divisor)
+
+
+def _is_large_power_of_two(size: int) -> bool:
+    return size > SMALL_SIZE and size.bit_count() == 1
 
 
 def _between(failing: int, passing: int) -> int | None:
@@ -247,9 +375,14 @@ def _between(failing: int, passing: int) -> int | None:
     low, high = sorted((failing, passing))
     if high - low < 2:
         return None
-    powers = [1 << n for n in range(6, high.bit_length()) if low < 1 << n < high]
+    all_powers = (1 << exponent for exponent in range(high.bit_length()))
+    powers = [power for power in all_powers if power >= SMALL_SIZE and low < power < high]
+    if len(powers) > _FEW_POWERS and high < 2 * powers[-1]:
+        return powers[-1]
     if powers:
-        return powers[-1] if high - powers[-1] < powers[-1] and len(powers) > 3 else powers[len(powers) // 2]
-    if high > 64 and high & (high - 1) == 0:
+        return powers[len(powers) // 2]
+    if _is_large_power_of_two(high):
         return high - 1
-    return low + 1 if low > 64 and low & (low - 1) == 0 else (low + high) // 2
+    if _is_large_power_of_two(low):
+        return low + 1
+    return (low + high) // 2

@@ -20,11 +20,33 @@ _RELATIONS: dict[str, Callable[[object, object], bool]] = {
     "!=": operator.ne,
 }
 _MODULI = (2, 3, 4, 8, 16, 32, 64, 128)
-_MOST_TERMS, _MOST_GROUPS = 4, 3
+_MODULI_WITH_EACH_REST = (3, 4, 8)  # for the others, only divisibility is a term
+_COMMON_ONE_IN = 8  # a constant gets a term if more than one call in this many has it
+_MOST_TERMS = 4
+_MOST_GROUPS = 3
 _SEARCH_STEPS = 4000
+_BRANCHES = 30  # terms that the search tries in each place but the last
 _RIVALS = 12
 _BEAM = 6
+_SPLITS = 3 * _BEAM
+_LAST_GROUPS = 2  # ways to cover the failing calls that the other groups leave
+_PASSING_WEIGHT = 4  # in a split, a passing call counts against it this many times
+_PRODUCT_DISCOUNT = 0.2  # an exponent: a split on a product scores a little less
+SMALL_SIZE = 64  # up to this, a power of two is no likelier a limit than any other number
+
+# A cost says how far-fetched a term is. A lower bound on one size costs 1, and the cheapest formula wins.
+_MODULUS_COST = 1.2
+_SAME_SIZE_COST = 1.3
+_SIMPLE_COST = 1.5  # a term below this counts as simple
+_CONSTANT_COST = 1.6
+_LARGER_SIZE_COST = 1.7
 _GROUP_COST = 1.5
+_EXTRA_FOR_NEGATION = 0.01
+_EXTRA_FOR_UPPER_BOUND = 0.3
+_EXTRA_FOR_FACTOR = 0.4
+_EXTRA_FOR_REST = 1
+_RIVAL_MARGIN = 0.5  # formulas that may cost this much more than the best are still looked for
+_CHEAPEST_DISJUNCTION = 2 + _GROUP_COST
 
 
 def _value(feature: Feature, call: Quantities) -> int:
@@ -53,18 +75,24 @@ class Term:
         return _RELATIONS[self.relation](left % self.modulus if self.modulus else left, right)
 
     def is_undecided(self, call: Quantities) -> bool:
+        """Return whether the call lies in the gap of this bound, where no call has been run."""
         if self.slack is None or not isinstance(self.right, int):
             return False
         low, high = sorted((self.slack, self.right))
         return low < _value(self.left, call) < high
 
     def __str__(self) -> str:
-        left = " * ".join(self.left) + (f" % {self.modulus}" if self.modulus else "")
+        left = " * ".join(self.left)
+        if self.modulus:
+            left += f" % {self.modulus}"
         if isinstance(self.right, bool):
-            return left if self.right == (self.relation == "==") else f"not {left}"
-        if (self.relation, self.right) in ((">=", 1), (">=", 2)):
-            return f"{left} > {int(self.right) - 1}"  # type: ignore[arg-type]
-        return f"{left} {self.relation} {self.right[0] if isinstance(self.right, tuple) else repr(self.right)}"
+            is_affirmed = self.right == (self.relation == "==")
+            return left if is_affirmed else f"not {left}"
+        if isinstance(self.right, tuple):
+            return f"{left} {self.relation} {self.right[0]}"
+        if self.relation == ">=" and self.right in (1, 2):
+            return f"{left} > {int(self.right) - 1}"
+        return f"{left} {self.relation} {self.right!r}"
 
 
 @dataclass(frozen=True)
@@ -78,31 +106,67 @@ class Formula:
 
     @property
     def terms(self) -> list[Term]:
-        return list({str(term): term for group in self.groups for term in group}.values())
+        """The terms of all groups, with one for each spelling."""
+        by_spelling = {str(term): term for term in itertools.chain.from_iterable(self.groups)}
+        return list(by_spelling.values())
+
+    @property
+    def is_always_true(self) -> bool:
+        """Whether it has a group without terms, which holds for every call."""
+        return not all(self.groups)
 
     @property
     def cost(self) -> float:
         return sum(term.cost for term in self.terms) + _GROUP_COST * (len(self.groups) - 1)
 
     def __str__(self) -> str:
+        """Spell it as a Python expression, with the terms that all groups share in front."""
+        if self.is_always_true:
+            return "True"
         groups = [list(map(str, group)) for group in self.groups]
         shared = [term for term in groups[0] if all(term in group for group in groups)]
-        rests = [" and ".join(term for term in group if term not in shared) for group in groups]
-        if not all(rests):
-            return " and ".join(shared) or "True"
-        either = " or ".join(f"({rest})" if " and " in rest else rest for rest in rests)
+        alternatives = []
+        for group in groups:
+            rest = [term for term in group if term not in shared]
+            if not rest:  # the shared terms are enough
+                return " and ".join(shared)
+            text = " and ".join(rest)
+            alternatives.append(f"({text})" if len(rest) > 1 else text)
+        either = " or ".join(alternatives)
         return " and ".join([*shared, f"({either})"]) if shared else either
 
 
 def _bits(flags: Iterator[bool] | Sequence[bool]) -> int:
-    return int("".join("1" if flag else "0" for flag in flags)[::-1] or "0", 2)
+    """Pack flags into an integer, with the first as its lowest bit."""
+    digits = "".join("1" if flag else "0" for flag in flags)
+    return int(digits[::-1] or "0", 2)
 
 
 def _roundest(passing: int, failing: int) -> int:
     """Return the likeliest bound after `passing`, up to `failing`: limits tend to be powers of two, or next to one."""
     low, high = (passing + 1, failing) if passing < failing else (failing, passing - 1)
-    near = (power + step for step in (0, 1, -1) for power in (1 << n for n in range(high.bit_length() + 1)))
-    return next((bound for bound in near if low <= bound <= high and bound > 64), failing)
+    for step in (0, 1, -1):
+        for exponent in range(high.bit_length() + 1):
+            bound = (1 << exponent) + step
+            if low <= bound <= high and bound > SMALL_SIZE:
+                return bound
+    return failing
+
+
+def _by_worth(item: tuple[Term, int]) -> tuple[float, float]:
+    """Sort first the terms that rule out the most calls for their cost."""
+    term, ruled_out = item
+    return -ruled_out.bit_count() / term.cost, term.cost
+
+
+def _next_terms(terms: Sequence[tuple[Term, int]], left: int, is_last: bool) -> list[tuple[Term, int]]:
+    """Return the terms to try next against the passing calls that are `left`. The last must rule out all of them."""
+    first_call = left & -left  # some term must rule out this one
+    useful = [item for item in terms if item[1] & first_call]
+    if is_last:
+        return [item for item in useful if not left & ~item[1]]
+    useful.sort(key=lambda item: -(item[1] & left).bit_count())
+    return useful[:_BRANCHES]
 
 
 class Evidence:
@@ -116,36 +180,57 @@ class Evidence:
         self._words = [name for name in varied if isinstance(calls[0][name], str | bool)]
         numbers = [name for name in varied if name not in self._words]
         self._plain = [name for name in numbers if name not in derived]
-        features: list[Feature] = [*((name,) for name in numbers), *itertools.combinations(self._plain, 2)]
+        features: list[Feature] = [(name,) for name in numbers]
+        features += itertools.combinations(self._plain, 2)
         self._columns = {feature: [_value(feature, call) for call in calls] for feature in features}
         self._fixed = list(self._terms_without_bound())
 
     def _terms_without_bound(self) -> Iterator[tuple[Term, int]]:
-        def both(term: Term, bits: int) -> Iterator[tuple[Term, int]]:
-            yield term, bits
-            negated = Term(term.left, "!=", term.right, term.modulus, term.cost + 0.01)
-            yield negated, (self._failing | self._passing) & ~bits
-
+        """Yield the terms that have no threshold to fit, each with the calls for which it is true."""
         for name in self._words:
             for word in dict.fromkeys(call[name] for call in self._calls):
-                yield from both(Term((name,), "==", word), _bits([call[name] == word for call in self._calls]))
+                term = Term((name,), "==", word)
+                yield from self._with_negation(term, [call[name] == word for call in self._calls])
         for name in self._plain:
-            column = self._columns[name,]
-            for modulus in _MODULI:
-                for rest in range(modulus if 2 < modulus <= 8 else 1):
-                    term = Term((name,), "==", rest, modulus, 1.2 + bool(rest))
-                    yield from both(term, _bits([value % modulus == rest for value in column]))
-            for constant in {value for value in column if column.count(value) > len(column) // 8}:
-                yield from both(Term((name,), "==", constant, cost=1.6), _bits([v == constant for v in column]))
+            yield from self._remainders(name)
+            yield from self._common_constants(name)
         for a, b in itertools.combinations(self._plain, 2):
-            pairs = list(zip(self._columns[a,], self._columns[b,]))
-            yield from both(Term((a,), "==", (b,), cost=1.3), _bits([x == y for x, y in pairs]))
-            yield Term((a,), ">", (b,), cost=1.7), _bits([x > y for x, y in pairs])
-            yield Term((b,), ">", (a,), cost=1.7), _bits([y > x for x, y in pairs])
+            yield from self._comparisons(a, b)
+
+    def _with_negation(self, term: Term, truths: Sequence[bool]) -> Iterator[tuple[Term, int]]:
+        bits = _bits(truths)
+        yield term, bits
+        negated = Term(term.left, "!=", term.right, term.modulus, term.cost + _EXTRA_FOR_NEGATION)
+        yield negated, (self._failing | self._passing) & ~bits
+
+    def _remainders(self, name: str) -> Iterator[tuple[Term, int]]:
+        column = self._columns[name,]
+        for modulus in _MODULI:
+            rests = range(modulus) if modulus in _MODULI_WITH_EACH_REST else (0,)
+            for rest in rests:
+                cost = _MODULUS_COST + _EXTRA_FOR_REST if rest else _MODULUS_COST
+                term = Term((name,), "==", rest, modulus, cost)
+                yield from self._with_negation(term, [value % modulus == rest for value in column])
+
+    def _common_constants(self, name: str) -> Iterator[tuple[Term, int]]:
+        column = self._columns[name,]
+        rare = len(column) // _COMMON_ONE_IN
+        common = {value for value in column if column.count(value) > rare}
+        for constant in common:
+            term = Term((name,), "==", constant, cost=_CONSTANT_COST)
+            yield from self._with_negation(term, [value == constant for value in column])
+
+    def _comparisons(self, a: str, b: str) -> Iterator[tuple[Term, int]]:
+        pairs = list(zip(self._columns[a,], self._columns[b,]))
+        equal = Term((a,), "==", (b,), cost=_SAME_SIZE_COST)
+        yield from self._with_negation(equal, [x == y for x, y in pairs])
+        yield Term((a,), ">", (b,), cost=_LARGER_SIZE_COST), _bits([x > y for x, y in pairs])
+        yield Term((b,), ">", (a,), cost=_LARGER_SIZE_COST), _bits([y > x for x, y in pairs])
 
     def unrefuted(self) -> list[Term]:
         """Return the simple terms that have been true of every call that failed."""
-        terms = [term for term, bits in self._fixed if term.cost < 1.5 and not self._failing & ~bits]
+        simple = [(term, bits) for term, bits in self._fixed if term.cost < _SIMPLE_COST]
+        terms = [term for term, bits in simple if not self._failing & ~bits]
         for name in self._plain:
             values = [value for row, value in enumerate(self._columns[name,]) if self._failing >> row & 1]
             terms += [Term((name,), ">=", min(values)), Term((name,), "<=", max(values))]
@@ -156,12 +241,13 @@ class Evidence:
         found = [(term, self._passing & ~bits) for term, bits in self._fixed if not wanted & ~bits]
         rows = [row for row in range(len(self._calls)) if wanted >> row & 1]
         for feature, column in self._columns.items():
-            values, cost = [column[row] for row in rows], 1 + 0.4 * (len(feature) - 1)
+            values = [column[row] for row in rows]
             low, high = min(values), max(values)
-            found.append((Term(feature, ">=", low, cost=cost), self._passing & _bits([v < low for v in column])))
-            found.append(
-                (Term(feature, "<=", high, cost=cost + 0.3), self._passing & _bits([v > high for v in column]))
-            )
+            cost = 1 + _EXTRA_FOR_FACTOR * (len(feature) - 1)
+            at_least = Term(feature, ">=", low, cost=cost)
+            at_most = Term(feature, "<=", high, cost=cost + _EXTRA_FOR_UPPER_BOUND)
+            found.append((at_least, self._passing & _bits([value < low for value in column])))
+            found.append((at_most, self._passing & _bits([value > high for value in column])))
         return [(term, bits) for term, bits in found if bits]
 
     def _loosened(self, group: Sequence[Term]) -> tuple[Term, ...]:
@@ -180,65 +266,80 @@ class Evidence:
 
     def _conjunctions(self, wanted: int) -> list[tuple[Term, ...]]:
         """Return the cheapest sets of terms that rule out every passing call, by a search with a bound."""
-        terms = sorted(self._terms_for(wanted), key=lambda item: (-item[1].bit_count() / item[0].cost, item[0].cost))
+        terms = sorted(self._terms_for(wanted), key=_by_worth)
         found: dict[frozenset[Term], float] = {}
         steps = itertools.count()
 
         def extend(chosen: tuple[Term, ...], left: int, cost: float, depth: int) -> None:
+            """Add up to `depth` terms to those chosen, to rule out the passing calls that are `left`."""
             if not left:
                 found[frozenset(chosen)] = cost
                 return
-            if not depth or next(steps) > _SEARCH_STEPS or cost > min(found.values(), default=cost):
+            if not depth or next(steps) > _SEARCH_STEPS:
                 return
-            one = left & -left  # some term must rule out this call
-            useful = [item for item in terms if item[1] & one and (depth > 1 or not left & ~item[1])]
-            for term, bits in sorted(useful, key=lambda item: -(item[1] & left).bit_count())[
-                : 30 if depth > 1 else None
-            ]:
+            if cost > min(found.values(), default=cost):
+                return
+            for term, bits in _next_terms(terms, left, is_last=depth == 1):
                 extend((*chosen, term), left & ~bits, cost + term.cost, depth - 1)
 
         for depth in range(1, _MOST_TERMS + 1):
-            if not found or depth <= min(found.values()) + 0.5:
+            if not found or depth <= min(found.values()) + _RIVAL_MARGIN:
                 extend((), self._passing, 0, depth)
-        best = sorted(found, key=lambda group: (found[group], sorted(map(str, group))))[:_RIVALS]
-        return [self._loosened(sorted(group, key=str)) for group in best]
+        ranked = sorted(found, key=lambda group: (found[group], sorted(map(str, group))))
+        return [self._loosened(sorted(group, key=str)) for group in ranked[:_RIVALS]]
 
     def _splits(self) -> list[int]:
         """Return the failing calls that each of a few terms covers without much of what passes."""
-        scored = []
-        for feature, column in self._columns.items():
-            order = sorted(range(len(column)), key=lambda row: -column[row])
-            bits, best = 0, (0.0, 0)
-            for row in order:
-                bits |= 1 << row
-                good, bad = (bits & self._failing).bit_count(), (bits & self._passing).bit_count()
-                best = max(best, (good * good / (good + 4 * bad + 1) / len(feature) ** 0.2, bits & self._failing))
-            scored.append(best)
+        scored = [self._best_threshold(feature) for feature in self._columns]
         for term, bits in self._fixed:
-            good, bad = (bits & self._failing).bit_count(), (bits & self._passing).bit_count()
-            scored.append((good * good / (good + 4 * bad + 1) / term.cost, bits & self._failing))
-        parts = (bits for _, bits in sorted(scored, reverse=True) if 0 < bits != self._failing)
-        return list(dict.fromkeys(parts))[: 3 * _BEAM]
+            scored.append((self._score(bits) / term.cost, bits & self._failing))
+        scored.sort(reverse=True)
+        parts = [bits for _, bits in scored if bits not in (0, self._failing)]
+        return list(dict.fromkeys(parts))[:_SPLITS]
+
+    def _score(self, bits: int) -> float:
+        """Rate a set of calls: higher for more that fail, and for fewer that pass."""
+        good = (bits & self._failing).bit_count()
+        bad = (bits & self._passing).bit_count()
+        return good * good / (good + _PASSING_WEIGHT * bad + 1)
+
+    def _best_threshold(self, feature: Feature) -> tuple[float, int]:
+        """Return the score of the best lower bound on a feature, and the failing calls that it covers."""
+        column = self._columns[feature]
+        discount = len(feature) ** _PRODUCT_DISCOUNT
+        bits = 0
+        best = (0.0, 0)
+        for row in sorted(range(len(column)), key=lambda row: -column[row]):
+            bits |= 1 << row
+            score = self._score(bits) / discount
+            if score >= best[0]:  # the later of two equals covers no fewer calls
+                best = (score, bits & self._failing)
+        return best
 
     def _covered(self, group: Sequence[Term]) -> int:
         return _bits([all(term.holds(call) for term in group) for call in self._calls])
 
     def _disjunctions(self) -> Iterator[Formula]:
-        groups = [found[0] for part in self._splits() if (found := self._conjunctions(part))][:_BEAM]
-        covers = {group: self._covered(group) for group in groups}
+        """Yield formulas of several groups: some that each explain a split, and one for the failing calls left."""
+        for_each_split = [self._conjunctions(part) for part in self._splits()]
+        groups = [found[0] for found in for_each_split if found]
+        covers = {group: self._covered(group) for group in groups[:_BEAM]}
         for count in range(1, _MOST_GROUPS):
             for chosen in itertools.islice(itertools.combinations(covers, count), _BEAM):
                 left = self._failing
                 for group in chosen:
                     left &= ~covers[group]
-                for last in self._conjunctions(left)[:2] if left else [()]:
+                if not left:
+                    yield Formula(chosen)
+                    continue
+                for last in self._conjunctions(left)[:_LAST_GROUPS]:
                     yield Formula((*chosen, last) if last else chosen)
 
     def formulas(self) -> list[Formula]:
-        """Return those that agree with every call, the simplest first."""
+        """Return the formulas that agree with every call, the simplest first."""
         if not self._passing:
             return [Formula(((),))]
         found = [Formula((group,)) for group in self._conjunctions(self._failing)]
-        if not found or found[0].cost > 2 * 1 + _GROUP_COST + 0.5:
+        if not found or found[0].cost > _CHEAPEST_DISJUNCTION + _RIVAL_MARGIN:
             found += self._disjunctions()
         return sorted(found, key=lambda formula: formula.cost)[:_RIVALS]

@@ -12,47 +12,68 @@ from dataclasses import replace
 
 from minrepro.engine.oracle import Oracle
 from minrepro.explain.condition.experiments import Experiments, Finding, Outcomes, Point
-from minrepro.explain.condition.formula import Term
+from minrepro.explain.condition.formula import Formula, Term
 from minrepro.explain.condition.space import CallSpace
 from minrepro.frameworks.base import Framework
 from minrepro.model.program import Program
 from minrepro.model.report import Condition, Note
 from minrepro.model.size_parameters import SizeParameters
 
-_SECONDS, _SECONDS_IF_COMPILED = 30.0, 12.0  # for each scope
+_SECONDS = 30.0  # for each scope
+_SECONDS_IF_COMPILED = 12.0
+_LEAST_SECONDS = 1e-3
 _OVERTIME = 0.3  # the share of them for which a last batch may run on
 _FEWEST_CALLS_FOR_ALL = 120
 _MOST_HELD_IN_WORDS = 4
+_LEAST_SHOWN_AS_POWER = 1 << 20
+_WIDE_GAP_ONE_IN = 10  # a gap of more than this part of a bound is worth a mention
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def _worded(expression: str) -> str:
+    """Spell a Python expression for a sentence, with mathematical signs and large powers of two as such."""
+
     def number(found: re.Match[str]) -> str:
         value = int(found[0])
-        is_power = value >= 1 << 20 and value & (value - 1) == 0
-        return f"2{str(value.bit_length() - 1).translate(_SUPERSCRIPTS)}" if is_power else found[0]
+        if value < _LEAST_SHOWN_AS_POWER or value.bit_count() != 1:
+            return found[0]
+        exponent = value.bit_length() - 1
+        return "2" + str(exponent).translate(_SUPERSCRIPTS)
 
-    return re.sub(r"\b\d+\b", number, expression).replace(">=", "≥").replace("<=", "≤").replace(" * ", " × ")
+    text = re.sub(r"\b\d+\b", number, expression)
+    return text.replace(">=", "≥").replace("<=", "≤").replace(" * ", " × ")
+
+
+def _has_wide_gap(term: Term) -> bool:
+    """Return whether the nearest call that passed is far from this bound."""
+    if term.slack is None or not isinstance(term.right, int):
+        return False
+    return abs(term.slack - term.right) > 1 + term.right / _WIDE_GAP_ONE_IN
+
+
+def _when(formula: Formula) -> str:
+    """Return the words that follow "It fails"."""
+    when = "at every size that was tried" if formula.is_always_true else f"when {_worded(str(formula))}"
+    for term in formula.terms:
+        if _has_wide_gap(term):
+            quantity = _worded(" * ".join(term.left))
+            when += f" (the nearest {quantity} that was seen to pass is {term.slack})"
+    return when
 
 
 def _condition(found: Finding, calls: int) -> Condition:
-    formula = str(found.formula)
-    when = "at every size that was tried" if formula == "True" else f"when {_worded(formula)}"
-    for term in found.formula.terms:
-        if (
-            term.slack is not None
-            and isinstance(term.right, int)
-            and abs(term.slack - term.right) > 1 + term.right / 10
-        ):
-            when += f" (the nearest {_worded(' * '.join(term.left))} that was seen to pass is {term.slack})"
+    """Write a finding as an expression and as a sentence. Both name what was held as in the user's call."""
+    formula = found.formula
+    when = _when(formula)
     held = [str(Term((name,), "==", value)) for name, value in found.held.items()]
     if not held:
-        return Condition(formula, f"It fails {when}.", found.tested, found.agreed, calls)
+        return Condition(str(formula), f"It fails {when}.", found.tested, found.agreed, calls)
     scope = ", ".join(held) if len(held) <= _MOST_HELD_IN_WORDS else f"all but {', '.join(found.varied)}"
     text = f"With {scope} as in your call, it fails {when}. No claim is made for other calls."
-    return Condition(
-        " and ".join([*held, *([f"({formula})"] if formula != "True" else [])]), text, found.tested, found.agreed, calls
-    )
+    expression = " and ".join(held)
+    if not formula.is_always_true:
+        expression += f" and ({formula})"
+    return Condition(expression, text, found.tested, found.agreed, calls)
 
 
 def _scopes(space: CallSpace) -> Iterator[list[str]]:
@@ -70,11 +91,15 @@ def search(
     run: Callable[[Sequence[Point], Callable[[], bool]], list[bool | None]],
     allow: Callable[[], float],
 ) -> tuple[Condition | None, int]:
-    """Return it with the number of calls. `run` is told when to give up, and `allow` gives a scope's seconds."""
+    """Look for a condition in ever narrower scopes. Return it, if there is one, and the number of calls that told.
+
+    `run` is told when to give up, and `allow` gives a scope's seconds.
+    """
     known: Outcomes = {}
 
     def within(free: list[str], is_widest: bool) -> Finding | None:
-        started, seconds = time.monotonic(), max(allow(), 1e-3)
+        started = time.monotonic()
+        seconds = max(allow(), _LEAST_SECONDS)
 
         def share_left() -> float:
             return 1 - (time.monotonic() - started) / seconds
@@ -90,18 +115,25 @@ def search(
         return found
 
     for number, free in enumerate(_scopes(space)):
-        if found := within(free, is_widest=number == 0):
+        found = within(free, is_widest=number == 0)
+        if found:
             return _condition(found, len(known)), len(known)
     return None, len(known)
 
 
 def _named_sizes(program: Program, framework: Framework) -> SizeParameters | None:
-    each = (framework.size_parameters(program, index) for index, call in enumerate(program.calls) if not call.sink)
-    return max(next(each, ()), key=lambda parameters: len(parameters.sizes), default=None)
+    """Return the fullest set of named sizes that the program's first op has."""
+    for index, call in enumerate(program.calls):
+        if not call.sink:
+            ways = framework.size_parameters(program, index)
+            return max(ways, key=lambda parameters: len(parameters.sizes), default=None)
+    return None
 
 
 def space_around(call: Program, reduced: Program, framework: Framework) -> CallSpace | None:
-    parameters, small = _named_sizes(call, framework), _named_sizes(reduced, framework)
+    """Return the calls that are like `call`, or None if its op has no named sizes."""
+    parameters = _named_sizes(call, framework)
+    small = _named_sizes(reduced, framework)
     if parameters is None or not parameters.sizes:
         return None
     return CallSpace(call, parameters, small.sizes if small else parameters.sizes, framework)
@@ -110,24 +142,36 @@ def space_around(call: Program, reduced: Program, framework: Framework) -> CallS
 def find_condition(
     call: Program, reduced: Program, framework: Framework, oracle: Oracle[Program]
 ) -> tuple[Condition | None, list[Note]]:
-    """`call` is the user's op alone, at its own size. An op without named sizes gets no condition."""
-    if (space := space_around(call, reduced, framework)) is None:
+    """Return when the op fails, or a note that no simple rule was found.
+
+    `call` is the user's op alone, at its own size. An op without named sizes gets no condition.
+    """
+    space = space_around(call, reduced, framework)
+    if space is None:
         return None, []
-    trials, departures = oracle.trials, set(framework.departures(call))
+    trials = oracle.trials
+    departures = set(framework.departures(call))
 
     def run(points: Sequence[Point], is_late: Callable[[], bool]) -> list[bool | None]:
         def fails(point: Point) -> bool | None:
             case = space.build(point)
-            # Outside its domain, a call may fail with the same words for another reason.
-            if case is None or is_late() or not departures.issuperset(framework.departures(case)):
+            if case is None or is_late():
                 return None
-            script = replace(oracle.subject.render(case), device_bytes=space.bytes_of(point) if case.on_gpu else 0)
-            outcome = trials.run(script, oracle.evidence.isolation)
-            return True if oracle.shown(case, outcome) else False if outcome.passed else None
+            # Outside its domain, a call may fail with the same words for another reason.
+            if not departures.issuperset(framework.departures(case)):
+                return None
+            script = oracle.subject.render(case)
+            device_bytes = space.bytes_of(point) if case.on_gpu else 0
+            outcome = trials.run(replace(script, device_bytes=device_bytes), oracle.evidence.isolation)
+            if oracle.shown(case, outcome):
+                return True
+            return False if outcome.passed else None
 
         return trials.threads.map(fails, points, trials.runner.jobs)
 
     seconds = _SECONDS_IF_COMPILED if oracle.subject.has_slow_trials and not call.on_gpu else _SECONDS
     condition, count = search(space, run, lambda: min(seconds, trials.budget.remaining / 2))
+    if condition is not None or count <= 1:
+        return condition, []
     text = f"No simple condition on the op's sizes, dtype and layout was borne out by {count} calls like yours."
-    return condition, [Note(text, "no-condition")] if condition is None and count > 1 else []
+    return None, [Note(text, "no-condition")]

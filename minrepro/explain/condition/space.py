@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from minrepro.explain.condition.experiments import Point
@@ -18,8 +18,15 @@ from minrepro.model.strides import channels_last_order, dense_strides
 from minrepro.model.tensor import Tensor
 from minrepro.reduce.program.tensors import retyped
 
-_SMALL_ELEMENTS, _LARGE_ELEMENTS = 1 << 18, 1 << 26
-_SMALL_WORK, _LARGE_WORK = 1 << 25, 1 << 32
+# A call up to the small figures may always be tried. One beyond the large ones leaves little room to grow.
+_SMALL_ELEMENTS = 1 << 18
+_LARGE_ELEMENTS = 1 << 26
+_SMALL_WORK = 1 << 25
+_LARGE_WORK = 1 << 32
+_MODERATE_WORK = 1 << 28
+_GROWTH = 4
+_GROWTH_IF_LARGE = 1.3
+_IMAGE_RANKS = (4, 5)
 
 
 def _identifier(label: str) -> str:
@@ -31,63 +38,94 @@ def _channels_last(tensor: Tensor) -> Tensor:
 
 
 def _is_channels_last(tensor: Tensor) -> bool:
-    """With one channel or one position, the two layouts are the same."""
-    is_ambiguous = tensor.rank not in (4, 5) or 1 in (tensor.shape[1], math.prod(tensor.shape[2:]))
-    return not is_ambiguous and tensor.is_channels_last
+    """Return whether a tensor is channels-last and not contiguous too, as it is with one channel or one position."""
+    if tensor.rank not in _IMAGE_RANKS:
+        return False
+    channels = tensor.shape[1]
+    positions = math.prod(tensor.shape[2:])
+    return channels != 1 and positions != 1 and tensor.is_channels_last
 
 
 class CallSpace:
-    """`program` holds one op and perhaps its backward pass. `reduced` gives the op's sizes in repro.py."""
+    """The calls that differ from one of the user's in sizes, dtype, layout or settings.
+
+    `program` holds one op and perhaps its backward pass. `reduced` gives the op's sizes in repro.py.
+    """
 
     def __init__(self, program: Program, parameters: SizeParameters, reduced: Sizes, framework: Framework) -> None:
         self._parameters = parameters
         self._labels = {_identifier(label): label for label in parameters.sizes}
+        self._first = program.calls[0].operands[0]
+        self._dtype = program.inputs[self._first].dtype
+        self._settings = {_identifier(name): name for name in program.settings if name not in ("wait", "synchronize")}
+        channels_last = [name for name, tensor in program.inputs.items() if _is_channels_last(tensor)]
+        self._laid_out = channels_last or [self._first]
+        self._passes = 2 if program.ends_in_gradient else 1
+
         self.floors = {name: parameters.floor(label) for name, label in self._labels.items()}
         self.fixed = [name for name, floor in self.floors.items() if floor > 1]  # such as the coordinates of a grid
-        call = program.calls[0]
-        self._first = call.operands[0]
-        first = program.inputs[self._first]
-        self._dtype = first.dtype
-        self._settings = {_identifier(name): name for name in program.settings if name not in ("wait", "synchronize")}
-        self._laid_out = [name for name, tensor in program.inputs.items() if _is_channels_last(tensor)] or [self._first]
-        start: dict[str, int | str | bool] = {name: parameters.sizes[label] for name, label in self._labels.items()}
         self.choices: dict[str, Sequence[str | bool]] = {}
-        if first.dtype in framework.float_dtypes and not any(region.kind == "autocast" for region in call.regions):
-            start["dtype"], self.choices["dtype"] = first.dtype, framework.float_dtypes
-            if len({tensor.dtype for tensor in program.inputs.values() if tensor.is_float}) > 1:
-                self.fixed.append("dtype")  # to change one of several would change whether they agree
-        is_image = is_heavy(call) and family_of(call) not in ("attention", "matmul") and first.rank in (4, 5)
-        if framework.has_strides and is_image and (first.strides is None or _is_channels_last(first)):
-            start["layout"] = "channels_last" if _is_channels_last(first) else "contiguous"
-            self.choices["layout"] = ("contiguous", "channels_last")
-        for name in (*self._settings, *(["misaligned"] if first.offset else [])):
-            start[name], self.choices[name] = True, (True, False)
+        start: dict[str, int | str | bool] = {name: parameters.sizes[label] for name, label in self._labels.items()}
+        for name, own, words in self._choices_in(program, framework):
+            start[name] = own
+            self.choices[name] = words
+        float_dtypes = {tensor.dtype for tensor in program.inputs.values() if tensor.is_float}
+        if "dtype" in self.choices and len(float_dtypes) > 1:
+            self.fixed.append("dtype")  # to change one of several would change whether they agree
+
         self.start: Point = tuple(start.items())
-        self.reduced: Point = tuple(
-            (name, reduced.get(self._labels[name], self.floors[name]) if name in self.floors else value)
-            for name, value in self.start
-        )
-        self._passes = 1 + program.ends_in_gradient
-        elements, work = self._size(self.start)
-        growth = 1.3 if elements > _LARGE_ELEMENTS else 4
-        most_work = max(4 * self._size(self.reduced)[1], _LARGE_WORK >> 4) if work > _LARGE_WORK else 4 * work
-        self._most = (max(growth * elements, _SMALL_ELEMENTS), max(most_work, _SMALL_WORK))
+        reduced_sizes = {name: reduced.get(label, self.floors[name]) for name, label in self._labels.items()}
+        self.reduced: Point = tuple({**start, **reduced_sizes}.items())
+        self._most_elements, self._most_work = self._limits()
         self.quantities = functools.cache(self._quantities)
         self.derived = [name for name in self.quantities(self.start) or () if name.endswith("_elements")]
+
+    def _choices_in(
+        self, program: Program, framework: Framework
+    ) -> Iterator[tuple[str, str | bool, Sequence[str | bool]]]:
+        """Yield each thing beside the sizes that can be changed: its name, the user's value, and all its values."""
+        call = program.calls[0]
+        first = program.inputs[self._first]
+        is_autocast = any(region.kind == "autocast" for region in call.regions)
+        if first.dtype in framework.float_dtypes and not is_autocast:
+            yield "dtype", first.dtype, framework.float_dtypes
+        is_image = is_heavy(call) and family_of(call) not in ("attention", "matmul") and first.rank in _IMAGE_RANKS
+        if framework.has_strides and is_image:
+            layouts = ("contiguous", "channels_last")
+            if _is_channels_last(first):
+                yield "layout", "channels_last", layouts
+            elif first.strides is None:
+                yield "layout", "contiguous", layouts
+        for name in self._settings:
+            yield name, True, (True, False)
+        if first.offset:
+            yield "misaligned", True, (True, False)
+
+    def _limits(self) -> tuple[float, int]:
+        """Return the most elements and the most operations that a call may have."""
+        elements, work = self._size(self.start)
+        growth = _GROWTH_IF_LARGE if elements > _LARGE_ELEMENTS else _GROWTH
+        if work > _LARGE_WORK:
+            _, reduced_work = self._size(self.reduced)
+            most_work = max(_GROWTH * reduced_work, _MODERATE_WORK)
+        else:
+            most_work = _GROWTH * work
+        return max(growth * elements, _SMALL_ELEMENTS), max(most_work, _SMALL_WORK)
 
     def _sizes(self, point: Point) -> dict[str, int]:
         return {self._labels[name]: int(value) for name, value in point if name in self._labels}
 
     def _named(self, point: Point) -> dict[str, int] | None:
-        sizes, describe = self._sizes(point), self._parameters.quantities
-        if describe is not None:
-            return describe(sizes)
-        if (program := self._parameters.build(sizes)) is None:
+        """Return the numbers of a call that a formula may name, or None if the sizes make no valid call."""
+        sizes = self._sizes(point)
+        if self._parameters.quantities is not None:
+            return self._parameters.quantities(sizes)
+        program = self._parameters.build(sizes)
+        if program is None:
             return None
-        return {
-            **{_identifier(label): size for label, size in sizes.items()},
-            "input_elements": program.inputs[self._first].elements,
-        }
+        named = {_identifier(label): size for label, size in sizes.items()}
+        named["input_elements"] = program.inputs[self._first].elements
+        return named
 
     def _size(self, point: Point) -> tuple[int, int]:
         """Return about how many elements a call touches, and how many operations it takes."""
@@ -95,15 +133,22 @@ class CallSpace:
         if self._parameters.cost is not None:
             return self._parameters.cost(sizes)
         program = self._parameters.build(sizes)
-        elements = sum(tensor.elements for tensor in program.inputs.values() if tensor.like is None) if program else 0
+        if not program:
+            return 0, 0
+        elements = sum(tensor.elements for tensor in program.inputs.values() if tensor.like is None)
         return elements, elements
+
+    def _is_too_large(self, point: Point) -> bool:
+        """Return whether a call is beyond the limits. The user's never is, nor with one choice or one smaller size."""
+        moved = [(new, old) for (_, new), (_, old) in zip(point, self.start) if new != old]
+        if len(moved) < 2 and all(type(new) is not int or new < int(old) for new, old in moved):
+            return False
+        elements, work = self._size(point)
+        return elements > self._most_elements or work > self._most_work
 
     def _quantities(self, point: Point) -> Quantities | None:
         named = self._named(point)
-        moved = [(new, old) for (_, new), (_, old) in zip(point, self.start) if new != old]
-        is_within_start = len(moved) < 2 and all(type(new) is not int or new < int(old) for new, old in moved)
-        is_too_large = not is_within_start and any(size > most for size, most in zip(self._size(point), self._most))
-        if named is None or is_too_large:
+        if named is None or self._is_too_large(point):
             return None
         words = {name: value for name, value in point if name in self.choices}
         if words.get("layout") == "channels_last":
@@ -113,20 +158,30 @@ class CallSpace:
         return {**named, **words}
 
     def bytes_of(self, point: Point) -> int:
-        return self._passes * self._size(point)[0] * Tensor((), str(dict(point).get("dtype", self._dtype))).item_bytes
+        """Return about how much memory a call takes."""
+        elements, _ = self._size(point)
+        dtype = str(dict(point).get("dtype", self._dtype))
+        return self._passes * elements * Tensor((), dtype).item_bytes
+
+    def _with_layout(self, program: Program, is_channels_last: bool) -> Program:
+        inputs = {}
+        for name in self._laid_out:
+            tensor = program.inputs[name]
+            inputs[name] = _channels_last(tensor) if is_channels_last else replace(tensor, strides=None)
+        return program.with_inputs(inputs)
 
     def build(self, point: Point) -> Program | None:
-        values, program = dict(point), self._parameters.build(self._sizes(point))
+        """Return the program for a point, or None if its sizes make no valid call."""
+        program = self._parameters.build(self._sizes(point))
         if program is None:
             return None
+        values = dict(point)
         if "layout" in values:
-            is_last = values["layout"] == "channels_last"
-            tensors = {name: program.inputs[name] for name in self._laid_out}
-            program = program.with_inputs(
-                {n: _channels_last(t) if is_last else replace(t, strides=None) for n, t in tensors.items()}
-            )
+            program = self._with_layout(program, values["layout"] == "channels_last")
         if values.get("misaligned") is False:
-            program = program.with_inputs({self._first: replace(program.inputs[self._first], offset=0)})
+            aligned = replace(program.inputs[self._first], offset=0)
+            program = program.with_inputs({self._first: aligned})
         unset = {setting for name, setting in self._settings.items() if not values[name]}
-        program = replace(program, settings={name: v for name, v in program.settings.items() if name not in unset})
-        return retyped(program, self._dtype, str(values.get("dtype", self._dtype)))
+        settings = {name: value for name, value in program.settings.items() if name not in unset}
+        dtype = str(values.get("dtype", self._dtype))
+        return retyped(replace(program, settings=settings), self._dtype, dtype)
