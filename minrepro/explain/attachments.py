@@ -12,7 +12,8 @@ from minrepro.model.program import Program
 from minrepro.model.script import Script
 from minrepro.trials.outcome import Isolation
 
-_API_LOG, _FRONTEND_LOG = "cudnn_api.log", "cudnn_frontend.log"
+_API_LOG = "cudnn_api.log"
+_FRONTEND_LOG = "cudnn_frontend.log"
 # cuDNN reads these at its first use in a process, so only a cold run will do.
 LOG_VARIABLES = {
     "CUDNN_LOGLEVEL_DBG": "3",
@@ -29,12 +30,15 @@ def _with_logging(script: Script) -> Script:
 
 
 def cudnn_logs(program: Program, failure: Failure, subject: Programs, trials: Trials) -> dict[str, str]:
+    """Run a program that fails in cuDNN with its logging on, and return the logs by file name."""
     if not program.on_gpu or program.free_bytes is not None or not is_from_cudnn(failure.message):
         return {}
-    return trials.run(_with_logging(subject.render(program)), Isolation.COLD, FULL_RUN_S).written
+    script = _with_logging(subject.render(program))
+    return trials.run(script, Isolation.COLD, FULL_RUN_S).written
 
 
 def printed_files(program: Program, failure: Failure, subject: Programs, trials: Trials) -> dict[str, str]:
+    """Run the framework's scripts that describe the program, and return their output by file name."""
     scripts = subject.framework.attachments(program, failure.phase)
     outcomes = {name: trials.run(script, Isolation.WARM) for name, script in scripts.items()}
     return {name: outcome.output for name, outcome in outcomes.items() if outcome.passed}

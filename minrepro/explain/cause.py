@@ -27,13 +27,16 @@ def _has_values(first: ProgramGuess) -> bool:
 
 
 def _misuse(first: ProgramGuess, subject: Programs) -> str | None:
-    """Values that were made up say nothing about the user's."""
+    """Return the first rule of the op that the user's call breaks. Values that were made up say nothing of theirs."""
     has_own_values = _has_values(first) and not first.has_guessed_values
-    departures = subject.framework.departures(first.program)
-    return next((d.text for d in departures if d.is_misuse and (has_own_values or not d.is_about_values)), None)
+    for departure in subject.framework.departures(first.program):
+        if departure.is_misuse and (has_own_values or not departure.is_about_values):
+            return departure.text
+    return None
 
 
 def _size_limit(program: Program, subject: Programs, oracle: Oracle[Program]) -> SizeLimit | None:
+    """Return one of the largest sizes, if the program passes with it one smaller."""
     parameters = next(all_size_parameters(program, subject.rules))
     loose = [(name, size) for name, size in parameters.sizes.items() if size > parameters.floor(name)]
     for name, size in sorted(loose, key=lambda item: -item[1])[:_SIZES_TRIED]:
@@ -45,28 +48,29 @@ def _size_limit(program: Program, subject: Programs, oracle: Oracle[Program]) ->
 
 def _on_cpu(program: Program, first: Program, subject: Programs, oracle: Oracle[Program]) -> list[Tried]:
     devices = oracle.symptom.second_opinions(subject.other_devices(first))
-    return [
-        try_twin(each, program, first, oracle.observation, oracle.trials.threads, always_both=True) for each in devices
-    ]
+    threads = oracle.trials.threads
+    return [try_twin(device, program, first, oracle.observation, threads, always_both=True) for device in devices]
 
 
 def _refuses(seen: Observation) -> bool:
-    """A reference that lacks the op, or that fails inside the same library, has no vote."""
+    """Return whether the run failed on a check of its arguments.
+
+    A reference that lacks the op, or that fails inside the same library, says nothing about them.
+    """
     return seen.is_known and not seen.passed and wording_of(seen.summary).is_check
 
 
 def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, subject: Programs) -> str | None:
+    """Return a sentence on who else refuses the call: another back end, or the framework's own check."""
     # The quoted error may name a value, which is not the user's if it was guessed.
     call = "On guessed values, the call" if first.has_guessed_values else "The call"
     for each in tried:
-        if (
-            each.variant.is_same_call
-            and each.large
-            and not each.large.same
-            and all(map(_refuses, (each.small, each.large)))
-        ):
+        if not each.variant.is_same_call or not each.large or each.large.same:
+            continue
+        if _refuses(each.small) and _refuses(each.large):
             error = Mask.of_program(first.program).title(each.large.summary)
-            return f"{call} is refused {each.variant.name} too: {error[:_MAX_QUOTED].rstrip('.')}."
+            quoted = error[:_MAX_QUOTED].rstrip(".")
+            return f"{call} is refused {each.variant.name} too: {quoted}."
     # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
     outcomes = [subject.shape_only_run(case) for case in (program, first.program)]
     if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):
@@ -77,7 +81,10 @@ def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, su
 def opinions_on(
     program: Program, first: ProgramGuess, tried: Sequence[Tried], subject: Programs, oracle: Oracle[Program]
 ) -> Opinions:
-    """`tried` holds the workarounds. One pass of a flaky script would prove nothing, so it gets no further runs."""
+    """Gather what other back ends, smaller sizes and the framework's checks say about the call.
+
+    `tried` holds the workarounds. One pass of a flaky script would prove nothing, so it gets no further runs.
+    """
     shapes = subject.shape_only_run(first.program)
     opinions = Opinions(
         on_gpu=first.program.on_gpu,
@@ -103,6 +110,7 @@ def opinions_on(
 
 
 def own_kernel(failure: Failure) -> Cause:
+    """Return the cause of an error in the user's own Triton kernel."""
     if is_sticky(failure.message):
         return Cause(
             "usage", "Your own Triton kernel makes this error when it is launched alone, on tensors like yours."

@@ -19,23 +19,30 @@ from minrepro.model.report import Incident
 
 _MOST_ORIGINS = 4
 _LONGEST_ARGUMENT = 80
+_MANY_OPERANDS = 8  # with this many, the recorded call is not preferred to the guess's
 _SERIAL = re.compile(r"(?:.*/)?(\d+)[:.]\d+")  # in the name of a result or of an input
 
 
 def _event_of(call: Call, recording: Recording) -> Event | None:
-    """The call that reported the error may be a later one than the call that made it."""
+    """Return the recorded event that a call was made from. The one that reported the error may be a later one."""
     events = {event.serial: event for event in (*recording.earlier, *recording.events)}
-    serials = (_SERIAL.fullmatch(name) for name in (*(result.name for result in call.results), *call.operands))
-    found = (events.get(int(serial[1])) for serial in serials if serial)
-    return next((event for event in found if event and family_of(event.call) == family_of(call)), None)
+    results = [result.name for result in call.results]
+    for name in (*results, *call.operands):
+        serial = _SERIAL.fullmatch(name)
+        event = events.get(int(serial[1])) if serial else None
+        if event and family_of(event.call) == family_of(call):
+            return event
+    return None
 
 
 def _is_code(value: Value) -> bool:
-    return isinstance(value, Apply | Lambda) or (isinstance(value, tuple) and any(map(_is_code, value)))
+    if isinstance(value, tuple):
+        return any(map(_is_code, value))
+    return isinstance(value, Apply | Lambda)
 
 
 def _as_written(name: str | None) -> str:
-    """The probe puts an underscore after each parameter of a user's kernel."""
+    """Return a parameter's name without the underscore that the probe puts after each one of a user's kernel."""
     return (name or "").removesuffix("_")
 
 
@@ -53,47 +60,86 @@ def _call_text(call: Call, shown: dict[str, str], recording: Recording, framewor
             spelled = "..."
         return f"{_as_written(arg.name)}={spelled}" if arg.keyword else spelled
 
-    safe_call = Coarsening(recording.mask).call(call, reach=max(recording.mask.sizes, default=0))
-    args = map(text, call.args, safe_call.args)
-    return f"{call.target.replace('torch.nn.functional.', 'F.')}({', '.join(args)})"
+    reach = max(recording.mask.sizes, default=0)
+    safe_call = Coarsening(recording.mask).call(call, reach=reach)
+    target = call.target.replace("torch.nn.functional.", "F.")
+    args = ", ".join(map(text, call.args, safe_call.args))
+    return f"{target}({args})"
+
+
+def _calls_before_failure(event: Event, recording: Recording) -> list[Event]:
+    """Return the other calls that had finished when this one failed, outside the backward pass."""
+    # A backward pass fails on what has been written since its forward call.
+    end = recording.culprit if recording.failure.phase == "backward" and recording.culprit else event.serial
+    finished = [other for other in recording.events if other.finished and other.node < 0]
+    return [other for other in finished if other.serial < end and other.serial != event.serial]
+
+
+def _by_whom(event: Event) -> str:
+    call = event.call
+    return f"by {call.name} at {call.location}" if call.location else f"by {call.name}"
+
+
+def _origin(storage: int, earlier: list[Event], writes: list[Event]) -> str | None:
+    """Say which call last wrote to a storage in place, or else which one made it."""
+    for write in reversed(writes):
+        if write.operands[0].storage == storage:
+            return f"last written in place {_by_whom(write)}"
+    for maker in earlier:
+        if any(output.storage == storage for output in maker.outputs):
+            return f"made {_by_whom(maker)}"
+    return None
 
 
 def _origins(event: Event, recording: Recording, framework: Framework) -> Iterator[str]:
-    names = {leaf.name: arg.name for arg in event.call.args if isinstance(leaf := arg.value, Ref)}
-    others = [other for other in recording.events if other.finished and other.node < 0 and other.serial != event.serial]
-    # A backward pass fails on what has been written since its forward call.
-    end = recording.culprit if recording.failure.phase == "backward" and recording.culprit else event.serial
-    writes = [o for o in others if o.serial < end and o.operands and framework.writes_in_place(o.call)]
-
-    def writers_of(storage: int) -> list[Event]:
-        return [write for write in writes if write.operands[0].storage == storage]
-
+    """Yield where the call's first operands came from, and who wrote to its result afterwards."""
+    roles = {arg.value.name: arg.name for arg in event.call.args if isinstance(arg.value, Ref)}
+    earlier = _calls_before_failure(event, recording)
+    writes = [other for other in earlier if other.operands and framework.writes_in_place(other.call)]
     for index, operand in enumerate(event.operands[:_MOST_ORIGINS]):
-        role, is_weight = names.get(str(index)), operand.tensor.requires_grad and operand.tensor.leaf
+        role = roles.get(str(index))
         if role is None and index:
             continue
         role = "input" if role in (None, "self") else _as_written(role)
-        if weight := recording.scene.weights.get(str(operand.storage)):
-            yield f"{role} is {weight}"
+        weight_name = recording.scene.weights.get(str(operand.storage))
+        is_weight = operand.tensor.requires_grad and operand.tensor.leaf
+        if weight_name:
+            yield f"{role} is {weight_name}"
         elif operand.storage and not is_weight:  # what an optimiser writes is not always recorded
-            makers = [o for o in others if o.serial < end and any(out.storage == operand.storage for out in o.outputs)]
-            writers = writers_of(operand.storage)
-            for maker in writers[-1:] or makers[:1]:
-                verb = "last written in place" if writers else "made"
-                yield f"{role} was {verb} by {maker.call.name}" + (
-                    f" at {maker.call.location}" if maker.call.location else ""
-                )
-    for output in event.outputs[:1]:
-        for writer in [write for write in writers_of(output.storage) if write.serial > event.serial][-1:]:
-            yield f"the result was written in place by {writer.call.name} at {writer.call.location}"
+            origin = _origin(operand.storage, earlier, writes)
+            if origin:
+                yield f"{role} was {origin}"
+    if not event.outputs:
+        return
+    for write in reversed(writes):
+        if write.serial > event.serial and write.operands[0].storage == event.outputs[0].storage:
+            yield f"the result was written in place by {write.call.name} at {write.call.location}"
+            return
 
 
 def _module(event: Event | None, recording: Recording) -> str | None:
+    """Return the module that was running, or else the one that owns a weight of the call."""
     scene = recording.scene
     if event is None or (event.serial == recording.culprit and scene.module):
         return scene.module
-    owners = (scene.weights.get(str(operand.storage)) for operand in event.operands)
-    return next((name.rpartition(".")[0] or None for name in owners if name), None)
+    for operand in event.operands:
+        weight_name = scene.weights.get(str(operand.storage))
+        if weight_name:
+            owner, _, _ = weight_name.rpartition(".")
+            return owner or None
+    return None
+
+
+def _blamed_call(first: Program, reduced: Program, failure: Failure) -> Call | None:
+    """Return the call at the user's sizes that the reduction has arrived at."""
+    named = [call for call in reduced.calls if family_of(call) == failure.op]
+    blamed = named[-1] if named else likeliest_culprit(reduced)
+    names = {result.name for result in blamed.results}
+    alike = [call for call in first.calls if family_of(call) == family_of(blamed)]
+    for call in alike:
+        if any(result.name in names for result in call.results):
+            return call
+    return alike[0] if alike else None
 
 
 def _of_one_process(
@@ -101,19 +147,19 @@ def _of_one_process(
 ) -> Incident | None:
     if not recording.events and failure.location is None:  # all that there is, is a log
         return None
-    event, call_text = recording.event(recording.culprit), None
-    scene, is_in_backward = recording.scene, recording.failure.phase == "backward"
+    scene = recording.scene
+    is_in_backward = recording.failure.phase == "backward"
+    event = recording.event(recording.culprit)
+    call_text = None
     if first is not None and reduced is not None and not first.world_size:
-        blamed = next((c for c in reversed(reduced.calls) if family_of(c) == failure.op), likeliest_culprit(reduced))
-        names = {result.name for result in blamed.results}
-        alike = [call for call in first.calls if family_of(call) == family_of(blamed)]
-        if call := next((each for each in alike if names & {r.name for r in each.results}), next(iter(alike), None)):
-            event = _event_of(call, recording) or (event if event and event.graph is None else None)
+        call = _blamed_call(first, reduced, failure)
+        if call:
+            event = _event_of(call, recording) or event
             shown = {name: str(first.tensors[name]) for name in call.operands}
             call_text = _call_text(call, shown, recording, framework)
     if event is None or event.graph is not None:
         return Incident(failure.location, scene.module, scene.step, call_text, is_in_backward=is_in_backward)
-    if event.replayable and (call_text is None or len(event.operands) < 8):
+    if event.replayable and (call_text is None or len(event.operands) < _MANY_OPERANDS):
         shown = {str(index): str(operand.tensor) for index, operand in enumerate(event.operands)}
         call_text = _call_text(event.call, shown, recording, framework)
     value, limit = framework.offending_index(event, recording) or (None, None)
@@ -137,7 +183,13 @@ def incident_of(
     first: Program | None = None,
     reduced: Program | None = None,
 ) -> Incident | None:
-    """`first` holds the calls at the user's sizes, and `reduced` says which of them is to blame."""
+    """Describe the failure as it happened in the user's run, on each rank if there are several.
+
+    `first` holds the calls at the user's sizes, and `reduced` says which of them is to blame.
+    """
     incident = _of_one_process(recording, failure, framework, first, reduced)
-    each = ranks.incidents(recording, incident.call if incident else None)
-    return replace(incident or Incident(), ranks=each) if each else incident
+    own_call = incident.call if incident else None
+    of_ranks = ranks.incidents(recording, own_call)
+    if not of_ranks:
+        return incident
+    return replace(incident or Incident(), ranks=of_ranks)

@@ -9,7 +9,7 @@ from minrepro.engine.oracle import Observation
 from minrepro.model.literals import Ref, leaves
 from minrepro.model.program import Program
 from minrepro.model.report import Note
-from minrepro.model.size_parameters import SizeParameters
+from minrepro.model.size_parameters import SizeParameters, Sizes
 from minrepro.model.tensor import Tensor, Values
 from minrepro.model.threads import Threads
 from minrepro.reduce.program.axes import all_size_parameters
@@ -17,24 +17,35 @@ from minrepro.reduce.program.rules import Rules
 from minrepro.reduce.program.tensors import retyped
 
 _MAX_STATEMENTS = 16
+_USUAL_DTYPES = ("float32", "int64", "int32", "bool")
 _REGION_WORDS = {"repeat": "a second step", "ddp": "DistributedDataParallel", "cuda_graph": "a CUDA graph capture"}
 Trial = Callable[[Program], Observation]
 _Question = Callable[[Trial], "str | None"]
 
 
 def _without(need: str, alternative: str, variant: Program) -> _Question:
+    """Return the question that states `need` if the variant, which lacks it, ends another way."""
+
     def ask(trial: Trial) -> str | None:
         seen = trial(variant)
-        return None if seen.same or not seen.is_known else f"{need} ({alternative} {seen.words})"
+        if seen.same or not seen.is_known:
+            return None
+        return f"{need} ({alternative} {seen.words})"
 
     return ask
 
 
 def _boundary(parameters: SizeParameters, name: str) -> _Question:
+    """Return the question whether a size is at a boundary: one less does not fail the same way."""
+
     def ask(trial: Trial) -> str | None:
         size = parameters.sizes[name]
-        below, above = (parameters.build({**parameters.sizes, name: size + step}) for step in (-1, 1))
-        if below is None or (seen := trial(below)).same or not seen.is_known:
+        below = parameters.build({**parameters.sizes, name: size - 1})
+        above = parameters.build({**parameters.sizes, name: size + 1})
+        if below is None:
+            return None
+        seen = trial(below)
+        if seen.same or not seen.is_known:
             return None
         relation = "≥" if above is not None and trial(above).same else "="
         return f"{name} {relation} {size} ({size - 1} {seen.words})"
@@ -46,69 +57,111 @@ def _layout(tensor: Tensor) -> str:
     return "channels-last layout" if tensor.is_channels_last else f"strides {tensor.strides}"
 
 
+def _role(program: Program, name: str) -> str:
+    """Return what to call an input: the name of the first parameter that it is passed as."""
+    for call in program.calls:
+        for arg in call.args:
+            if Ref(name) not in leaves(arg.value):
+                continue
+            if arg.name == "self":
+                return "input"
+            return arg.name or "an input"
+    return "an input"
+
+
+def _is_only_gradient(program: Program, name: str) -> bool:
+    """Return whether this input has one use, and is the only one of several that could have a gradient and does."""
+    uses = sum(call.operands.count(name) for call in program.calls if not call.sink)
+    if uses != 1 or not program.inputs[name].requires_grad:
+        return False
+    others = [tensor for other, tensor in program.inputs.items() if other != name]
+    differentiable = [tensor for tensor in others if tensor.is_float and tensor.like is None]
+    return bool(differentiable) and not any(tensor.requires_grad for tensor in differentiable)
+
+
+def _with_opposite_gradient(tensor: Tensor) -> Tensor:
+    return replace(tensor, requires_grad=tensor.is_float and not tensor.requires_grad and not tensor.like)
+
+
 def _about_input(program: Program, name: str) -> Iterator[_Question]:
+    """Yield the questions on one input's layout, alignment, values and gradient."""
     tensor = program.inputs[name]
-    roles = (arg.name for call in program.calls for arg in call.args if Ref(name) in leaves(arg.value))
-    role = next(roles, None) or "an input"
-    role = "input" if role == "self" else role
+    role = _role(program, name)
 
     def changed(new: Tensor) -> Program:
         return program.with_inputs({name: new})
 
+    def filled(numbers: Sizes) -> Program:
+        return changed(replace(tensor, values=Values.of(numbers[role])))
+
     if tensor.strides is not None:
-        yield _without(f"{role} in {_layout(tensor)}", "contiguous", changed(replace(tensor, strides=None)))
+        contiguous = changed(replace(tensor, strides=None))
+        yield _without(f"{role} in {_layout(tensor)}", "contiguous", contiguous)
     if tensor.offset:
-        yield _without(
-            f"{role} at an offset that is not a multiple of 16 bytes", "aligned", changed(replace(tensor, offset=0))
-        )
-    if tensor.values.kind in ("constant", "ones") and not tensor.is_float and tensor.constant > 0:
-        parameters = SizeParameters(
-            {role: int(tensor.constant)}, lambda new: changed(replace(tensor, values=Values.of(new[role])))
-        )
-        yield _boundary(parameters, role)
+        aligned = changed(replace(tensor, offset=0))
+        yield _without(f"{role} at an offset that is not a multiple of 16 bytes", "aligned", aligned)
+    is_constant = tensor.values.kind in ("constant", "ones")
+    if is_constant and not tensor.is_float and tensor.constant > 0:
+        yield _boundary(SizeParameters({role: int(tensor.constant)}, filled), role)
     elif tensor.values.kind not in ("zeros", "ones"):
-        values = f"= {tensor.constant}" if tensor.values.kind in ("constant", "ones") else "with varied values"
+        values = f"= {tensor.constant}" if is_constant else "with varied values"
         yield _without(f"{role} {values}", "zero", changed(replace(tensor, values=Values())))
-    others = [n for n, t in program.inputs.items() if n != name and t.is_float and t.like is None]
-    has_one_role = sum(call.operands.count(name) for call in program.calls if not call.sink) == 1
-    if tensor.requires_grad and has_one_role and others and not any(program.inputs[n].requires_grad for n in others):
-        swapped = program.map_inputs(
-            lambda t: replace(t, requires_grad=t.is_float and not t.requires_grad and not t.like)
-        )
+    if _is_only_gradient(program, name):
+        swapped = program.map_inputs(_with_opposite_gradient)
         yield _without(f"only in the {role} gradient", "the gradient of the other inputs", swapped)
 
 
-def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
-    parameters = next(all_size_parameters(program, rules))
-    yield from (_boundary(parameters, name) for name, size in parameters.sizes.items() if size > parameters.floor(name))
-    for dtype in dict.fromkeys(tensor.dtype for tensor in program.inputs.values()):
-        if dtype not in ("float32", "int64", "int32", "bool"):
-            yield _without(dtype, "float32", retyped(program, dtype, "float32"))
-    for name in program.inputs:
-        yield from _about_input(program, name)
-    if program.calls[-1].sink and program.check is None:
-        is_second = any(call.sink and call.results for call in program.calls[:-1])
-        words = ("the second derivative", "the first") if is_second else ("the backward pass", "the forward pass")
-        yield _without(words[0], f"{words[1]} alone", program.with_calls(program.calls[:-1]))
-    for region in program.regions:
-        yield _without(
-            _REGION_WORDS.get(region.kind, region.kind), "the same without it", program.without_regions(region)
-        )
+def _about_backward(program: Program) -> _Question:
+    before = program.calls[:-1]
+    shorter = program.with_calls(before)
+    is_second_derivative = any(call.sink and call.results for call in before)
+    if is_second_derivative:
+        return _without("the second derivative", "the first alone", shorter)
+    return _without("the backward pass", "the forward pass alone", shorter)
+
+
+def _about_arguments(program: Program) -> Iterator[_Question]:
     for index, call in enumerate(program.calls):
         for arg in call.args:
             if arg.optional and arg.name and isinstance(arg.value, str | bool | float):
                 variant = program.with_call(index, call.without(arg.name))
                 yield _without(f"{arg.name}={arg.value!r}", "the default", variant)
+
+
+def _about_process(program: Program) -> Iterator[_Question]:
+    """Yield the questions on the settings, the environment variables and the free memory."""
     for name, value in program.settings.items():
         if name not in ("wait", "synchronize"):
-            settings = {other: v for other, v in program.settings.items() if other != name}
+            settings = dict(program.settings)
+            del settings[name]
             yield _without(f"{name} = {value!r}", "the default", replace(program, settings=settings))
     for name, text in program.env.items():
-        env = {other: v for other, v in program.env.items() if other != name}
+        env = dict(program.env)
+        del env[name]
         yield _without(f"{name}={text}", "unset, it", replace(program, env=env))
     if program.free_bytes is not None:
-        alternative = f"without the {'limit' if program.is_limited else 'ballast'}, it"
-        yield _without("little free device memory", alternative, replace(program, free_bytes=None))
+        means = "limit" if program.is_limited else "ballast"
+        yield _without("little free device memory", f"without the {means}, it", replace(program, free_bytes=None))
+
+
+def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
+    """Yield a question for each thing in the program that could be plainer, in the order of the report."""
+    parameters = next(all_size_parameters(program, rules))
+    for name, size in parameters.sizes.items():
+        if size > parameters.floor(name):
+            yield _boundary(parameters, name)
+    for dtype in dict.fromkeys(tensor.dtype for tensor in program.inputs.values()):
+        if dtype not in _USUAL_DTYPES:
+            yield _without(dtype, "float32", retyped(program, dtype, "float32"))
+    for name in program.inputs:
+        yield from _about_input(program, name)
+    if program.calls[-1].sink and program.check is None:
+        yield _about_backward(program)
+    for region in program.regions:
+        need = _REGION_WORDS.get(region.kind, region.kind)
+        yield _without(need, "the same without it", program.without_regions(region))
+    yield from _about_arguments(program)
+    yield from _about_process(program)
 
 
 def first_stage(stages: Sequence[tuple[str, Program]], trial: Trial) -> tuple[Note, ...]:
@@ -125,5 +178,7 @@ def first_stage(stages: Sequence[tuple[str, Program]], trial: Trial) -> tuple[No
 
 
 def find_needs(program: Program, rules: Rules, trial: Trial, threads: Threads) -> tuple[Note, ...]:
+    """Return a note for each thing that the program does not fail the same way without."""
     questions = list(_questions(program, rules))[:_MAX_STATEMENTS]
-    return tuple(Note(text, "need") for text in threads.map(lambda ask: ask(trial), questions) if text)
+    answers = threads.map(lambda ask: ask(trial), questions)
+    return tuple(Note(text, "need") for text in answers if text)

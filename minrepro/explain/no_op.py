@@ -16,7 +16,7 @@ def what_happened(recording: Recording) -> Note:
 
 
 def cause_of(recording: Recording) -> Cause | None:
-    """Nothing was run to test this, so it rests on who raised the error, and in which words."""
+    """Return the cause, going by who raised the error and in which words. Nothing was run to test it."""
     wording = wording_of(recording.failure.title)
     if recording.error_details.is_batching:
         return Cause("usage", "It came while a DataLoader made one batch of your samples. Do their shapes differ?")

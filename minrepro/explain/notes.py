@@ -12,12 +12,14 @@ from minrepro.model.coarsening import Coarsening
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.program import Program
-from minrepro.model.recording import Recording
+from minrepro.model.recording import Event, Recording
 from minrepro.model.report import Note, Verified
 from minrepro.symptoms import symptom_of
 from minrepro.symptoms.base import NextRun
 from minrepro.trials.outcome import Outcome
 
+_LONGEST_TITLE = 200
+_MIB = 1 << 20
 # Each is free of quotes and of characters that are special in a regular expression.
 _KNOWN_WARNINGS = (
     "None of the algorithms provided by cuDNN",
@@ -37,6 +39,7 @@ _KNOWN_WARNINGS = (
 
 
 def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
+    """Say that the command did not fail, and what else the user could try."""
     notes = [Note("The command did not fail, so there is nothing to reduce.")]
     if could_hide:
         notes.append(Note("If it fails without minrepro, add --rerun to try once more with other hooks.", "hint"))
@@ -47,8 +50,9 @@ def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
 
 
 def survived(error: Failure) -> Note:
+    """Mention an error that a framework call raised, and that the run seems to have got over."""
     where = f" at {error.location}" if error.location else ""
-    title = Mask().title(error.title)[:200]
+    title = Mask().title(error.title)[:_LONGEST_TITLE]
     text = f"A framework call raised an error{where}, but nothing shows that this ended the run: {title}"
     return Note(f"{text.rstrip('.')}. To reduce it, let it be the error that ends the run.", "hint")
 
@@ -60,7 +64,34 @@ def about_recording(recording: Recording) -> tuple[Note, ...]:
     return (Note(f"{text} If it had recovered from the error, the run ended for another reason.", "hint"),)
 
 
+def _about_earlier_calls(culprit: Event | None) -> list[Note]:
+    """Say how often the failing call had succeeded before, if that is known."""
+    if culprit is None or not (culprit.replayable or culprit.operands):
+        return []
+    # In steps that only repeat, some calls are not counted.
+    is_undercounted = culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused"))
+    if culprit.successes:
+        least = "at least " if is_undercounted else ""
+        history = f"had already succeeded {least}{culprit.successes:,} times"
+    elif is_undercounted:
+        return []
+    else:
+        history = "had not run before"
+    return [Note(f"The call that failed ({culprit.call.name}), with the same shapes, {history}.", "context")]
+
+
+def _about_free_memory(recording: Recording) -> list[Note]:
+    if not recording.free_bytes:
+        return []
+    first = recording.free_bytes[0] // _MIB
+    last = recording.free_bytes[-1] // _MIB
+    if first == last:
+        return []
+    return [Note(f"Free device memory went from {first:,} MiB to {last:,} MiB over the last steps.", "context")]
+
+
 def nothing_reproduced(recording: Recording, tried: Mapping[str, Outcome], spared_neighbours: bool) -> tuple[Note, ...]:
+    """Say that no script shows the failure, what was tried, and what the recording tells of it."""
     where = f" at {recording.failure.location}" if recording.failure.location else ""
     notes = [Note(f"The failure{where} was recorded, but no script built from the recording shows it.", "no-script")]
     if recording.has_lost_its_step:
@@ -68,20 +99,10 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, Outcome], spare
         notes.append(Note(f"{text} and the first of each distinct one.", "context"))
     for description, outcome in tried.items():
         notes.append(Note(f"Tried {description}: {recording.mask.title(outcome.summary)}", "tried"))
-    culprit = recording.event(recording.culprit)
     if recording.rank is not None:
         notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
-    # In steps that only repeat, some calls are not counted.
-    least = (
-        "at least " if culprit and (culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused"))) else ""
-    )
-    if culprit is not None and (culprit.replayable or culprit.operands) and (culprit.successes or not least):
-        history = f"had already succeeded {least}{culprit.successes:,} times"
-        history = history if culprit.successes else "had not run before"
-        notes.append(Note(f"The call that failed ({culprit.call.name}), with the same shapes, {history}.", "context"))
-    if recording.free_bytes and recording.free_bytes[0] >> 20 != recording.free_bytes[-1] >> 20:
-        first, last = (f"{free >> 20:,} MiB" for free in (recording.free_bytes[0], recording.free_bytes[-1]))
-        notes.append(Note(f"Free device memory went from {first} to {last} over the last steps.", "context"))
+    notes += _about_earlier_calls(recording.event(recording.culprit))
+    notes += _about_free_memory(recording)
     if spared_neighbours:
         text = "Others may be using this GPU. Run again when it is free, or add --fill-gpu, which may crash their jobs."
         notes.append(Note(text, "hint"))
@@ -135,16 +156,18 @@ def _holds_users_values(program: Program, has_guessed_values: bool) -> bool:
 
 
 def about_program(program: Program, has_guessed_values: bool) -> tuple[Note, ...]:
+    """Say what a reader should know of the script's values and of the memory that it leaves free."""
     notes = []
     if _holds_users_values(program, has_guessed_values):
         notes.append(Note("The reproducer holds values from your run. Look at them before you share it.", "data"))
-    if any(t.values.kind == "constant" and math.isnan(t.values.number) for t in program.inputs.values()):
+    recipes = [tensor.values for tensor in program.inputs.values()]
+    if any(recipe.kind == "constant" and math.isnan(recipe.number) for recipe in recipes):
         notes.append(Note("A NaN had reached this call. Run again with --nan to find where it was made.", "hint"))
     if has_guessed_values:
         notes.append(Note("The run's own values were not recorded. Those in the script are a guess.", "data"))
     if program.free_bytes is not None:
         how = "a limit on the allocator" if program.is_limited else "a ballast"
-        text = f"It fails when device memory is short: {how} leaves it {program.free_bytes >> 20} MiB."
+        text = f"It fails when device memory is short: {how} leaves it {program.free_bytes // _MIB} MiB."
         notes.append(Note(text, "memory"))
     return tuple(notes)
 
@@ -157,4 +180,6 @@ def stopped_early(reason: StopReason, resume: Path | None, has_script: bool = Fa
         text += ". repro.py is the smallest script so far: it failed in a trial, but was not verified."
     else:
         text += " before a script that fails was found."
-    return Note(text + (f" To go on: minrepro reduce {shlex.quote(str(resume))}" if resume else ""), "hint")
+    if resume:
+        text += f" To go on: minrepro reduce {shlex.quote(str(resume))}"
+    return Note(text, "hint")

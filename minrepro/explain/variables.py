@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import os
 
 from minrepro.engine.oracle import Oracle
@@ -10,14 +11,20 @@ from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Cause
 
-_OWN = "the script's own"
+
+class _Owner(enum.Enum):
+    """Who set a variable. The value is how a sentence names them."""
+
+    RECORDED_RUN = "the recorded run's"
+    SHELL = "your shell's"
+    SCRIPT = "the script's own"
 
 
-def _owner(name: str, recording: Recording) -> str:
+def _owner(name: str, recording: Recording) -> _Owner:
     if "recorded" in recording.environment:
-        return "the recorded run's"
+        return _Owner.RECORDED_RUN
     is_inherited = name in os.environ and os.environ[name] == recording.env.get(name)
-    return "your shell's" if is_inherited else _OWN
+    return _Owner.SHELL if is_inherited else _Owner.SCRIPT
 
 
 def variables_at_fault(
@@ -26,10 +33,12 @@ def variables_at_fault(
     """Name the variables of the result, if a trivial program fails the same way with them and passes without."""
     if not program.env or not oracle.symptom.ends_run:
         return None
-    with_them, without = (framework.trivial_program(program.on_gpu, env) for env in (program.env, {}))
+    with_them = framework.trivial_program(program.on_gpu, program.env)
+    without = framework.trivial_program(program.on_gpu, {})
     if not oracle.observation(with_them).same or not oracle.observation(without).passed:
         return None
     owners = {name: _owner(name, recording) for name in program.env}
-    settings = " and ".join(f"{owners[name]} setting {name}={value}" for name, value in program.env.items())
+    settings = " and ".join(f"{owners[name].value} setting {name}={value}" for name, value in program.env.items())
     text = f"The cause is {settings}: a trivial program fails the same way with it, and passes without."
-    return Cause("usage" if _OWN in owners.values() else "environment", text)
+    is_set_by_script = _Owner.SCRIPT in owners.values()
+    return Cause("usage" if is_set_by_script else "environment", text)
