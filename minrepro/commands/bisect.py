@@ -136,7 +136,7 @@ class Bisection:
         code = self._script.read_text(errors="replace")
         names = set(re.findall(r"^(?:import|from) (\w+)", code, re.MULTILINE))
         found = ["numpy"] if "numpy" in names and self._name != "numpy" else []
-        for framework in names & self._own.frameworks.keys():
+        for framework in sorted(names & self._own.frameworks.keys()):
             pattern = framework_named(framework).distributions
             if not re.fullmatch(pattern, self._name):
                 own = self._own.matching(pattern).items()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -201,7 +202,8 @@ class _Rebuild:
             notes.append(Note("The log names no error. This is what its operation raises here."))
         differing = []
         for key, logged in self._log.environment.items():
-            if key in machine and logged not in str(machine[key]):
+            is_same = re.search(rf"(?<![\d.]){re.escape(logged)}(?!\d)", str(machine.get(key, logged)))
+            if not is_same:
                 differing.append(f"{key} {logged}")
         if differing:
             text = f"The log is from {', '.join(differing)}, unlike this machine: a pass here clears nothing."

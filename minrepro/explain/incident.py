@@ -113,7 +113,7 @@ def _origins(event: Event, recording: Recording, framework: Framework) -> Iterat
         return
     for write in reversed(writes):
         if write.serial > event.serial and write.operands[0].storage == event.outputs[0].storage:
-            yield f"the result was written in place by {write.call.name} at {write.call.location}"
+            yield f"the result was written in place {_by_whom(write)}"
             return
 
 

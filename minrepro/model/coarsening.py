@@ -25,6 +25,7 @@ _MODE_NAMES = re.compile(
     r"|interpolation|align|driver|^(ord|p|UPLO)$"
 )
 _MODE = re.compile(r"[A-Za-z][A-Za-z_-]{0,30}\d?(:\d{1,2})?")
+_LAYOUT = re.compile(r"[A-Z\d]{2,8}")  # one letter or digit for each axis, as in "NHWC" or "OI012"
 _EQUATION = re.compile(r"[A-Za-z., ]*(->[A-Za-z. ]*)?")
 _SMALL_SETTING = 1024
 _LARGEST_FLOATS = (65504.0, 3.3895314e38, 3.4028235e38, 1.7976931e308)  # of float16, bfloat16, float32 and float64
@@ -66,6 +67,8 @@ class Coarsening:
 
     def _text(self, text: str, target: str, name: str) -> str:
         if "einsum" in target.lower() and _EQUATION.fullmatch(text):
+            return text
+        if name == "dimension_numbers" and _LAYOUT.fullmatch(text):
             return text
         is_mode = _MODE.fullmatch(text) and (_MODE_NAMES.search(name) or self.mask.text(text) == text)
         return text if is_mode or name == "source" else ""

@@ -74,6 +74,7 @@ def test_a_message_of_unknown_words_does_not_stand_for_any_error():
         ("torch.nn.functional.interpolate", "scale_factor", 1.125, 1.125),
         ("torch.nn.functional.interpolate", "mode", "nearest-exact", "nearest-exact"),
         ("torch.einsum", "equation", "bhqd,bhkd->bhqk", "bhqd,bhkd->bhqk"),
+        ("jax.lax.conv_general_dilated", "dimension_numbers", "NC0123", "NC0123"),
         ("torch._assert_async", "assert_msg", "no record of Okafor", ""),
     ],
 )
