@@ -28,9 +28,9 @@ _BY_CLASS = {"Recording": _recording, "Guess": _guess}
 
 
 def migrated(kind: Any, content: Any) -> Any:
-    """Return the JSON of a stored object of this class. Damage raises LookupError, TypeError or ValueError."""
+    """Return the JSON of a stored object of this class. Damaged JSON stays as it is: the decoder names the fault."""
     migrate = _BY_CLASS.get(kind.__name__)
     try:
         return migrate(content) if migrate else content
-    except AttributeError as error:
-        raise TypeError(str(error)) from error
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return content

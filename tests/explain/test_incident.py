@@ -51,7 +51,7 @@ def test_a_new_dtype_is_told_beside_a_new_size_and_an_assignment_is_a_write(tmp_
             layer(x)
     """
     found = incident(tmp_path, source)
-    assert found.changed == ("batch was 8, and is now 5", "input was float32[8, 4], and is now float64[5, 4]")
+    assert found.changed == ("rows was 8, and is now 5", "input was float32[8, 4], and is now float64[5, 4]")
     assert "input was last written in place by __setitem__ at train.py:5" in found.origins
 
 

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from minrepro.frameworks.torch.checks import TorchChecks
+from minrepro.frameworks import framework_named
 from minrepro.frameworks.torch.tensors import standalone
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program
@@ -37,12 +37,13 @@ def test_layouts_round_trip(view):
     ("layout", "name"),
     [(torch.channels_last, "on contiguous operands"), (torch.contiguous_format, "in the channels-last layout")],
 )
-def test_a_spelling_changes_the_layout_of_a_convolution_with_one_channel_per_group(groups, layout, name):
+def test_a_variant_changes_the_layout_of_a_convolution_with_one_channel_per_group(groups, layout, name):
     x, w = torch.zeros(2, 4, 5, 5).to(memory_format=layout), torch.zeros(4, 4 // groups, 3, 3).to(memory_format=layout)
     inputs = {key: Tensor(tuple(each.shape), strides=each.stride()) for key, each in (("x", x), ("w", w))}
     call = Call("torch.nn.functional.conv2d", (Arg("input", Ref("x")), Arg("weight", Ref("w"))))
-    [spelling] = [each for each in TorchChecks().spellings(Program(inputs, (call,))) if each.name == name]
-    operands = [eval(spelling.operands[key].format(key), {"torch": torch, "x": x, "w": w}) for key in "xw"]
+    program = Program(inputs, (call,))
+    [variant] = [each for each in framework_named("torch").all_variants(program, None) if each.name == name]
+    operands = [eval(variant.templates(program)[key].format(key), {"torch": torch, "x": x, "w": w}) for key in "xw"]
     assert not torch.conv2d(*operands, groups=groups).is_contiguous(memory_format=layout)
 
 

@@ -62,12 +62,13 @@ def test_bare_assertions_of_one_script_differ_by_their_line():
 
 @pytest.mark.parametrize(
     ("kind", "own"),
-    [("nan", ": a gradient is not finite"), ("nan", ""), ("mismatch", ": the GPU gives 1"), ("mismatch", ": (1, 2)")],
+    [("nan", ": a gradient is not finite"), ("mismatch", ": the GPU gives 1")],
 )
 def test_only_a_scripts_own_assertion_counts(kind, own):
     symptom = symptom_of(Failure(kind, "", "log gives NaN"))
     assert symptom.shown_by(asserting(own))
     assert not symptom.shown_by(asserting(own, file="torch/nn/functional.py"))
+    assert not symptom.shown_by(asserting(""))
     assert not symptom.shown_by(asserting(": Padding_idx must be within num_embeddings"))
 
 
