@@ -124,7 +124,7 @@ def _serve(channel: socket.socket, trial: Any) -> int:
         if request["confinement"] is not None:
             requests.close()
             channel.close()
-            sandbox.confine(request["confinement"]["kind"], request["confinement"]["writable"])
+            sandbox.confine(request["confinement"])
             status = _run_as_main()
             sys.stdout.flush()
             sys.stderr.flush()

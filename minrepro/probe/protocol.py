@@ -231,6 +231,7 @@ class Confinement(TypedDict):
 
     kind: str
     writable: list[str]
+    is_sealed: bool  # a guard keeps its sockets and signals inside
 
 
 class TrialRequest(TypedDict):

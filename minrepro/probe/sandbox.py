@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import json
 import os
 import runpy
+import socket
 import sys
-from typing import Sequence
 
-from . import sandbox_audit, sandbox_landlock
+from . import sandbox_audit, sandbox_guard, sandbox_landlock, seccomp
 from .layout import SCRIPT_NAME
 from .lifetime import die_with
+from .protocol import Confinement
 
 BUBBLEWRAP, LANDLOCK, AUDIT = "bubblewrap", "landlock", "audit"
 
 
-def confine(kind: str, writable: Sequence[str]) -> None:
+def _block_network() -> None:
+    """Refuse every socket that could leave the machine. Landlock's own rules for that need Linux 6.7, and miss UDP."""
+    local = [seccomp.Rule("socket", seccomp.ALLOW, 0, equals=family) for family in (socket.AF_UNIX, socket.AF_NETLINK)]
+    seccomp.install([*local, seccomp.Rule("socket", seccomp.DENY)])
+
+
+def confine(confinement: Confinement) -> None:
     """Enter the sandbox or raise, so that no script runs unconfined. Bubblewrap acts from outside, before we start."""
+    kind, writable = confinement["kind"], confinement["writable"]
+    if kind not in (BUBBLEWRAP, LANDLOCK, AUDIT):
+        raise ValueError(f"no such sandbox: {kind}")
+    if confinement["is_sealed"]:
+        sandbox_guard.enter(writable, shares_machine=kind != BUBBLEWRAP)
+    elif kind == LANDLOCK:
+        _block_network()
     if kind == LANDLOCK:
-        sandbox_landlock.confine(writable)
+        sandbox_landlock.block_writes(writable)
     elif kind == AUDIT:
         sandbox_audit.confine(writable)
-    elif kind != BUBBLEWRAP:
-        raise ValueError(f"no such sandbox: {kind}")
 
 
 def run_script() -> None:
@@ -31,13 +44,10 @@ def run_script() -> None:
 
 
 def main(arguments: list[str]) -> None:
-    """Run the script of the working folder in a fresh interpreter.
-
-    The arguments are a sandbox and its writable folders.
-    """
-    kind = arguments[0]
+    """Run the script of the working folder in a fresh interpreter. The one argument is a Confinement, as JSON."""
+    confinement: Confinement = json.loads(arguments[0])
     die_with(os.getppid())
-    confine(kind, arguments[1:])
-    if kind != AUDIT:
+    confine(confinement)
+    if confinement["kind"] != AUDIT:
         os.execv(sys.executable, [sys.executable, SCRIPT_NAME])
     run_script()  # an audit hook does not survive exec

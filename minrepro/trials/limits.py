@@ -14,9 +14,10 @@ import psutil
 
 from minrepro.model.budget import Budget
 from minrepro.trials import cgroups
-from minrepro.trials.activity import Activity
+from minrepro.trials.activity import Activity, family_of
 
 POLL_S = 0.05
+_FAMILY_LOOK_S = 0.5  # to list a trial's processes is to read all of the machine's
 IMPORT_TIMEOUT_S = 300.0  # a first import from a network file system can take minutes
 BYTES_PER_JOB = 1 << 30
 _MAX_JOBS = 12
@@ -38,12 +39,14 @@ def default_jobs() -> int:
     return min(usable_cpus(), max(available_memory() // BYTES_PER_JOB, 2), _MAX_JOBS)
 
 
-def _private_bytes(pid: int) -> int:
-    try:
-        memory = psutil.Process(pid).memory_info()
-    except psutil.Error:
-        return 0
-    return memory.rss - memory.shared
+def _private_bytes(processes: list[psutil.Process]) -> int:
+    """Return the memory of the largest of the processes. A sum would count twice what a fork has inherited."""
+    largest = 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            memory = process.memory_info()
+            largest = max(largest, memory.rss - memory.shared)
+    return largest
 
 
 def kill_group(pid: int) -> None:
@@ -62,13 +65,18 @@ def supervise(
 ) -> Literal["time", "memory", "rest"] | None:
     """Wait for `finished`, or say which limit was passed. Memory is polled: CUDA cannot start under an rlimit."""
     deadline, activity = time.monotonic() + timeout + (hangs_after or 0), Activity(pid)
+    family: list[psutil.Process] = []
+    next_look = 0.0
     while not finished(POLL_S):
         budget.check()
+        if time.monotonic() > next_look:
+            family = family_of(pid)
+            next_look = time.monotonic() + _FAMILY_LOOK_S
         if time.monotonic() > deadline:
             return "time"
         if hangs_after is not None and activity.idle_seconds() >= hangs_after:
             return "rest"
-        if _private_bytes(pid) > memory or log.stat().st_size > _LOG_LIMIT_BYTES:
+        if _private_bytes(family) > memory or log.stat().st_size > _LOG_LIMIT_BYTES:
             return "memory"
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from pathlib import Path
 
@@ -56,6 +57,10 @@ class SandboxedPlace(Place):
             "OMP_WAIT_POLICY": "passive",  # spinning threads starve the trials beside them
             **{name: str(self.shared / name.lower()) for name in _CACHE_VARIABLES},
             "TMPDIR": str(self.shared),
+            "GLOO_SOCKET_IFNAME": "lo",  # ranks reach each other only there
+            "NCCL_SOCKET_IFNAME": "lo",
+            "NCCL_RAS_ENABLE": "0",  # it would ask for a port with a known number
+            "NCCL_IB_DISABLE": "1",
             "PYTHONDONTWRITEBYTECODE": "1",
             "PYTHONUNBUFFERED": "1",
         }
@@ -67,16 +72,11 @@ class SandboxedPlace(Place):
         return (self._mirror if script.reads_working_folder else Mirror()).build(trial / "files")
 
     def confinement(self, trial: Path) -> Confinement:
-        return {"kind": self._sandbox.kind, "writable": [str(trial), str(self.shared)]}
+        writable = [str(trial), str(self.shared)]
+        return {"kind": self._sandbox.kind, "writable": writable, "is_sealed": self._sandbox.is_sealed}
 
     def fresh_command(self, python: str, trial: Path) -> list[str]:
-        return [
-            *self.interpreter(python),
-            layout.MAIN,
-            "sandbox",
-            self._sandbox.kind,
-            *self.confinement(trial)["writable"],
-        ]
+        return [*self.interpreter(python), layout.MAIN, "sandbox", json.dumps(self.confinement(trial))]
 
     def script_status(self, status: int) -> int:
         return self._sandbox.script_status(status)

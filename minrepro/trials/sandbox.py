@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import os
-import shutil
 import signal
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from minrepro.model.errors import UsageError
-from minrepro.probe import sandbox_landlock
+from minrepro.probe import layout, sandbox_landlock
 from minrepro.probe.sandbox import AUDIT, BUBBLEWRAP, LANDLOCK
 
 CHOICE_VARIABLE = "MINREPRO_SANDBOX"
 KINDS = (BUBBLEWRAP, LANDLOCK, AUDIT)
 _MAX_SHARED_ENTRIES = 200
+_SELF_TEST_S = 30.0
 _BLOCKS = "blocks the network and writes outside a scratch folder"
 
 
@@ -32,17 +33,32 @@ def _bubblewrap(writable: Path) -> list[str]:
     return [*argv, "--bind", str(writable), str(writable), "--"]
 
 
+def _succeeds(argv: list[str]) -> bool:
+    try:
+        return subprocess.run(argv, capture_output=True, timeout=_SELF_TEST_S).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
 @dataclass(frozen=True)
 class Sandbox:
     """One way of confining a changed copy of the user's script."""
 
     kind: str
+    is_sealed: bool = False  # a guard keeps sockets and signals inside too, so a script can have no effect outside
 
-    def works(self, scratch: Path) -> bool:
-        if self.kind == BUBBLEWRAP:  # containers often have it, but forbid its namespaces
-            argv = [*_bubblewrap(scratch), "true"]
-            return shutil.which("bwrap") is not None and subprocess.run(argv, capture_output=True).returncode == 0
-        return self.kind == AUDIT or sandbox_landlock.version() > 0
+    @staticmethod
+    def of_kind(kind: str, scratch: Path) -> Sandbox | None:
+        """Return the sandbox of this kind, sealed if it can be, or None if it does not work on this machine."""
+        sandbox = Sandbox(kind)
+        if kind == AUDIT:
+            return sandbox
+        if kind == LANDLOCK and not sandbox_landlock.version():
+            return None
+        launcher = sandbox.launcher(scratch)
+        if _succeeds([*launcher, sys.executable, "-S", "-E", layout.MAIN, "sandbox_guard"]):
+            return Sandbox(kind, is_sealed=True)
+        return sandbox if _succeeds([*launcher, "true"]) else None  # containers often forbid bubblewrap's namespaces
 
     def launcher(self, writable: Path) -> list[str]:
         """Return what stands before the interpreter. The other sandboxes are entered from inside it."""
@@ -54,18 +70,19 @@ class Sandbox:
 
     @property
     def description(self) -> str:
+        if self.is_sealed:
+            return f"{self.kind}, sealed: no write, socket or signal leaves it."
         if self.kind == BUBBLEWRAP:
             return f"bubblewrap {_BLOCKS}. It does not stop signals, or requests to local services on Unix sockets."
         if self.kind == LANDLOCK:
-            truncation = " truncate()," if sandbox_landlock.version() < sandbox_landlock.TRUNCATE_VERSION else ""
             return (
-                f"Landlock {_BLOCKS}. It does not stop changes to file modes and times,{truncation} writes to files in "
+                f"Landlock {_BLOCKS}. It does not stop changes to file modes, times and lengths, writes to files in "
                 "/dev/shm, signals, or requests to local services on Unix sockets."
             )
         return (
             f"a Python audit hook {_BLOCKS}, and refuses to start programs. It does not see native code (torch.save, "
             "HDF5, tf.io) or spawned multiprocessing workers, which can still overwrite or delete your files. "
-            "For a full sandbox, interrupt now and install bubblewrap."
+            "For a full sandbox, install bubblewrap."
         )
 
 
@@ -74,6 +91,6 @@ def choose_sandbox(scratch: Path) -> Sandbox:
     if wanted and wanted not in KINDS:
         raise UsageError(f"{CHOICE_VARIABLE} must be one of {', '.join(KINDS)}.")
     for kind in [wanted] if wanted else KINDS:
-        if Sandbox(kind).works(scratch):
-            return Sandbox(kind)
+        if sandbox := Sandbox.of_kind(kind, scratch):
+            return sandbox
     raise UsageError(f"{CHOICE_VARIABLE}: {wanted} does not work on this machine.")
