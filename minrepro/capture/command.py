@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from minrepro.model.errors import UsageError
+from minrepro.probe.protocol import Sources, Trail
 
 
 def find_python(name: str | None) -> str:
@@ -37,6 +38,14 @@ def _has_framework() -> bool:
 
 
 @dataclass(frozen=True)
+class Caller:
+    """The user's own code, where it has called `minimize`."""
+
+    trail: Trail
+    sources: Sources
+
+
+@dataclass(frozen=True)
 class Command:
     """What the user asked to run."""
 
@@ -44,11 +53,11 @@ class Command:
     python: str | None = None  # None where a launcher chooses it
     script: Path | None = None
     folder: Path | None = None  # to run in, if that is not ours
-    is_typed: bool = True  # False for one that `minimize` has made
+    caller: Caller | None = None  # of one that `minimize` has made
 
     def as_typed(self) -> list[str] | None:
         """Return what follows minrepro's own options on its command line."""
-        if not self.is_typed:
+        if self.caller is not None:
             return None
         if self.script is not None:
             return [os.path.relpath(self.script), *self.argv[2:]]

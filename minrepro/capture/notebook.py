@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,14 +61,15 @@ def _statements(cell: str) -> Iterator[ast.stmt]:
         return
 
 
-def as_script(command: Command, scratch: Path) -> Command:
-    """Return a command that runs a notebook's Python statements as a script. Any other comes back as it is."""
-    if (path := _notebook_of(command)) is None:
-        return command
-    folder = path.absolute().parent
-    statements = ast.parse(f"import sys; sys.path[0] = {str(folder)!r}; display = print").body
-    statements += [statement for cell in _code_cells(path) for statement in _statements(cell)]
+def code_cells(command: Command) -> list[str]:
+    """Return the cells of the notebook that a command runs, or nothing for any other command."""
+    path = _notebook_of(command)
+    return [] if path is None else _code_cells(path)
+
+
+def cells_as_script(cells: Sequence[str]) -> str:
+    """Return a script of the Python statements in a notebook's cells."""
+    statements = ast.parse("display = print").body
+    statements += [statement for cell in cells for statement in _statements(cell)]
     statements.sort(key=lambda statement: getattr(statement, "module", None) != "__future__")
-    script = scratch / f"{path.stem}.py"
-    script.write_text("".join(f"{ast.unparse(statement)}\n" for statement in statements), encoding="utf-8")
-    return replace(command, argv=(command.argv[0], str(script), *command.argv[2:]), script=script, folder=folder)
+    return "".join(f"{ast.unparse(statement)}\n" for statement in statements)

@@ -15,8 +15,10 @@ from minrepro.capture.events import Records, read_records, recent, whole_lines
 from minrepro.model.tensor import Data
 from minrepro.model.wire import received
 from minrepro.probe import layout, ring
-from minrepro.probe.protocol import ErrorEnding, Finding, ProcessDescription, ValuesHeader
+from minrepro.probe.locations import installed_package
+from minrepro.probe.protocol import ErrorEnding, Finding, ProcessDescription, Sources, Trail, TrailFrame, ValuesHeader
 
+DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)  # as faulthandler writes it
 _SIGNAL_NAMES = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -77,6 +79,27 @@ class Process:
     @cached_property
     def finding(self) -> Finding | None:
         return received(Finding, text) if (text := self._text(layout.FINDING)) else None
+
+    @property
+    def sources(self) -> Sources:
+        text = self._text(layout.SOURCES)
+        return received(Sources, text) if text else Sources(texts={}, cells=[])
+
+    @property
+    def trail(self) -> Trail:
+        """Return the user's frames at the failure. Of a crash, only their lines are known."""
+        if text := self._text(layout.TRAIL):
+            return received(Trail, text)
+        texts = self.sources["texts"]
+        frames: list[TrailFrame] = []
+        via: list[str] = []
+        for file, line, function in reversed(DUMPED_FRAME.findall(self._text(layout.FAULT))):
+            if file in texts:
+                frames.append(TrailFrame(file=file, line=int(line), function=function, via=via, facts={}))
+                via = []
+            else:
+                via.append(installed_package(file) or Path(file).stem)
+        return Trail(frames=frames, globals={}, models=[], model_call=None)
 
     @cached_property
     def records(self) -> Records:

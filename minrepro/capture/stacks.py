@@ -12,12 +12,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from minrepro.capture.process import Process
+from minrepro.capture.process import DUMPED_FRAME, Process
 from minrepro.probe import layout
 from minrepro.probe.locations import PROBE, format_line
 
 _ANSWER_S, _POLL_S = 2.0, 0.05
-_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r".*/(?:site|dist)-packages/|.*/lib(?:64)?/python3\.\d+t?/|(?=<frozen )")
 _PREPARING = re.compile(
     r"^(torch/(_dynamo|_inductor|_functorch/_aot_autograd|utils/cpp_extension)|triton|jax/_src/(compiler|distributed))"
@@ -63,7 +62,7 @@ Stack = Sequence[Frame]  # outermost first
 
 
 def _stack(dump: str) -> Stack:
-    frames = (Frame(file, int(line), name) for file, line, name in reversed(_FRAME.findall(dump)))
+    frames = (Frame(file, int(line), name) for file, line, name in reversed(DUMPED_FRAME.findall(dump)))
     # The probe calls on from copies of the caller's frame.
     return [frame for frame, _ in itertools.groupby(frame for frame in frames if not frame.file.startswith(PROBE))]
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from minrepro.cli.common import confirm, reporting_bad_input
+from minrepro.model.errors import UsageError
 from minrepro.model.messages import printable
 
 if TYPE_CHECKING:
@@ -15,7 +17,14 @@ if TYPE_CHECKING:
     from minrepro.github.issues import Issue
 
 
-def _published(draft: Draft, public: bool, yes: bool) -> str:
+class Consent(NamedTuple):
+    """What the command line allows to be published without a question."""
+
+    yes: bool
+    with_source: bool = False
+
+
+def _published(draft: Draft, public: bool, consent: Consent) -> str:
     from minrepro.github.client import GitHub
 
     if url := draft.receipt.earlier_url():
@@ -25,7 +34,11 @@ def _published(draft: Draft, public: bool, yes: bool) -> str:
         click.echo(printable(f"--- {name}\n{shown}"), err=True)
     if draft.remark:
         click.echo(printable(draft.remark), err=True)
-    confirm(f"Publish this as a {'public' if public else 'secret'} gist?", "Nothing was sent.", yes)
+    is_unread_code = draft.holds_users_code and not consent.with_source
+    if is_unread_code and not sys.stdin.isatty():
+        raise UsageError("Nothing was sent: this holds your own code. Read it, and then add --yes --with-source.")
+    question = f"Publish this as a {'public' if public else 'secret'} gist?"
+    confirm(question, "Nothing was sent.", consent.yes and not is_unread_code)
     github = GitHub()
     github.require_login()
     return draft.publish(github, public)
@@ -44,17 +57,19 @@ def _commented(draft: Draft, url: str, issue: Issue, yes: bool) -> str:
     return receipt.once(lambda: issue.post(draft.comment(url), github))
 
 
-def share(path: Path | None, public: bool, yes: bool, to_stderr: bool = False, comment: str | None = None) -> None:
+def share(
+    path: Path | None, public: bool, consent: Consent, to_stderr: bool = False, comment: str | None = None
+) -> None:
     from minrepro.github import gists
     from minrepro.github.issues import Issue
 
     with reporting_bad_input():
         issue = None if comment is None else Issue.required(comment)
         draft = gists.draft_of(path or gists.newest_folder())
-        url = _published(draft, public, yes)
+        url = _published(draft, public, consent)
         click.echo(printable(url), err=to_stderr)
         ending = (
-            f"The comment: {_commented(draft, url, issue, yes)}"
+            f"The comment: {_commented(draft, url, issue, consent.yes)}"
             if issue
             else f"A comment to paste:\n\n{draft.comment(url)}"
         )
@@ -63,6 +78,7 @@ def share(path: Path | None, public: bool, yes: bool, to_stderr: bool = False, c
 
 public_option = click.option("--public", is_flag=True, help="Make the gist public. By default, only its link finds it.")
 yes_option = click.option("--yes", is_flag=True, help="Publish without asking.")
+with_source_option = click.option("--with-source", is_flag=True, help="Let --yes publish your own code too.")
 
 
 @click.command(epilog="Example: minrepro gist --comment pytorch/pytorch#123 minrepro-out/train-20260101-120000")
@@ -70,6 +86,7 @@ yes_option = click.option("--yes", is_flag=True, help="Publish without asking.")
 @click.option("--comment", metavar="ISSUE", help="Also link to it on this issue: its address, or owner/repo#123.")
 @public_option
 @yes_option
-def gist(path: Path | None, comment: str | None, public: bool, yes: bool) -> None:
+@with_source_option
+def gist(path: Path | None, comment: str | None, public: bool, yes: bool, with_source: bool) -> None:
     """Publish a result (by default the newest) or a recording as a GitHub gist. Logs in as gh does."""
-    share(path, public, yes, comment=comment)
+    share(path, public, Consent(yes, with_source), comment=comment)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from minrepro.cli.gist import public_option, share, yes_option
+from minrepro.cli.gist import Consent, public_option, share, with_source_option, yes_option
 from minrepro.cli.options import ray_option, reduction_options, watch_options
 
 if TYPE_CHECKING:
@@ -46,19 +46,21 @@ def wrapped_command(ctx: click.Context, options: Options) -> Command:
 @click.command(cls=WrapsCommand, epilog="Example: minrepro run --out bug train.py --batch-size 64")
 @watch_options
 @click.option("--rerun", is_flag=True, help="Allow further runs of the command, where they would help.")
-@click.option("--source", is_flag=True, help="Reduce the script's own source. Runs changed copies of it, sandboxed.")
+@click.option("--source", is_flag=True, help="Go straight to your own code, and let all of it run again, sandboxed.")
+@click.option("--no-source", is_flag=True, help="Never run a slice of your own code, or put any into the result.")
 @ray_option
 @reduction_options
 @click.option("--gist", is_flag=True, help="Offer to publish the result as a gist.")
 @public_option
 @yes_option
+@with_source_option
 @click.pass_context
-def run(ctx: click.Context, /, gist: bool, public: bool, yes: bool, **values: Any) -> None:
+def run(ctx: click.Context, /, gist: bool, public: bool, yes: bool, with_source: bool, **values: Any) -> None:
     """Run a script once, and reduce its failure to a minimal script."""
     from minrepro.cli.terminal import report_on
     from minrepro.commands.run import run_command
 
     result = report_on(lambda options, *context: run_command(wrapped_command(ctx, options), options, *context), values)
     if gist and result.report.failure is not None and result.report.stopped != "interrupted":
-        share(result.folder, public, yes, to_stderr=values["as_json"])
+        share(result.folder, public, Consent(yes, with_source), to_stderr=values["as_json"])
     ctx.exit(result.report.exit_code)

@@ -25,6 +25,7 @@ from minrepro.report.folder import REPORT
 from minrepro.report.summary import condition_line, incident_lines
 
 _PLAIN_INTERVAL_S = 2.0
+_DETAILS = ("tried", "context")  # kinds of findings for --verbose and the report
 
 
 class Terminal(Progress):
@@ -110,6 +111,8 @@ class Terminal(Progress):
             self.script(result.source)
         if lines := incident_lines(report.incident):
             console.print(printable("In your run: " + "\n    ".join(lines)))
+        if report.control is not None:
+            console.print(printable(f"It passes {report.control.change}: control.py"))
         if report.cause is not None:
             console.print(printable(report.cause.statement))
         if report.condition is not None:
@@ -118,7 +121,8 @@ class Terminal(Progress):
             console.print(printable("\n    ".join([f"Avoided by: {way.text}", *(way.code or "").splitlines()])))
         for label, notes in (("repro.py needs: ", report.needs), ("", report.other_findings)):
             for note in notes:
-                console.print(printable(label + note.text))
+                if self._shows_passes or note.kind not in _DETAILS:
+                    console.print(printable(label + note.text))
         before, after = report.original, report.reduced
         sizes = f"{before.ops:,} -> {counted(after.ops, 'call')}, "
         sizes += f"{before.elements:,} -> {counted(after.elements, 'element')}, "

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from minrepro.commands.session import Session
+from minrepro.engine.control import ControlScript
 from minrepro.engine.deliver import Wrapping
 from minrepro.engine.find import Found
 from minrepro.engine.minimize import Minimized, minimize
 from minrepro.engine.oracle import Oracle
 from minrepro.explain import notes
 from minrepro.model.guess import Guess
-from minrepro.model.report import Report
+from minrepro.model.report import Control, Report
 from minrepro.model.script import Script
 
 T = TypeVar("T")
@@ -81,6 +82,14 @@ def conclusion_of(minimized: Minimized[T], known: Report, wrapping: Wrapping, se
     if delivered is not None and is_verified:
         return Conclusion(report, delivered.script)
     return Conclusion(report, wrapping.wrapped(plain, oracle.title(case)))
+
+
+def with_control(report: Report, control: ControlScript | None, session: Session) -> Report:
+    """Write control.py, and name its change in the report."""
+    if control is None:
+        return report
+    session.folder.write_control(control.script)
+    return replace(report, control=Control(control.change))
 
 
 def stopped_before_a_script(known: Report, session: Session) -> Conclusion:

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 
 from minrepro.commands import forecast
-from minrepro.commands.conclusion import Conclusion, conclusion_of, minimize_in_folder, stopped_before_a_script
+from minrepro.commands.conclusion import (
+    Conclusion,
+    conclusion_of,
+    minimize_in_folder,
+    stopped_before_a_script,
+    with_control,
+)
 from minrepro.commands.result import Result
 from minrepro.commands.session import Session
+from minrepro.engine.control import ControlScript, controls_of_program, first_that_passes
 from minrepro.engine.deliver import Wrapping
 from minrepro.engine.find import Found, NotFound, find_failing, without_needless_variables
 from minrepro.engine.minimize import Minimized
@@ -36,6 +44,7 @@ from minrepro.model.report import Avoidance, Cause, Note, Report, Size
 from minrepro.report.folder import RESUME_BEST
 from minrepro.report.header import stack_line
 from minrepro.symptoms import symptom_of
+from minrepro.trials.outcome import Isolation
 
 
 class Investigation:
@@ -105,11 +114,26 @@ class Investigation:
             if report.failure is not None:
                 report = replace(report, incident=incident_of(recording, report.failure, self._framework))
             return session.finish(replace(report, trials=self._trials.count), first.script, recording)
+        return self._from_first(first, known, original, facts)
 
+    def run_if_found(self, trials_before: int) -> Result | None:
+        """Do as `run` does if a guess shows the failure. Otherwise write nothing."""
+        self._trials.count = trials_before
+        first = find_failing(self._guesses_of_ops(), self._oracle, repeats=False)
+        if isinstance(first, NotFound):
+            return None
+        start = self._session.threads.start
+        known = self._with_account(Report("not-reproduced"))
+        return self._from_first(first, known, start(self._original_size), start(self._facts))
+
+    def _from_first(
+        self, first: Found[Program], known: Report, original: Future[Size], facts: Future[dict[str, object]]
+    ) -> Result:
+        session, recording = self._session, self._recording
         first = without_needless_variables(first, self._oracle)
         minimized = self._minimize(first)
         size = self._larger_of(original.result(), first.guess.program)
-        known = replace(known, original=size, environment=facts.result(), trials=self._trials.count)
+        known = replace(known, original=size, environment=facts.result(), trials=self._trials.count, route="program")
         conclusion = conclusion_of(minimized, known, self._wrapping, session)
         report = self._with_incident(conclusion.report, first.guess, minimized.case)
         if report.verdict == "reproduced" and not report.stopped:
@@ -266,15 +290,21 @@ class Investigation:
         report = replace(report, incident=incident, is_compiled=bool(self._framework.stages(reduced)))
         return report.with_findings(*notes.about_program(reduced, first.has_guessed_values))
 
+    def _control(self, minimized: Minimized[Program]) -> ControlScript | None:
+        oracle = minimized.oracle
+        if oracle.evidence.runs > 1:  # one pass of a flaky script would prove nothing
+            return None
+        candidates = controls_of_program(minimized.case, oracle)
+        return first_that_passes(candidates, self._symptom, self._wrapping, self._trials, Isolation.FORK)
+
     def _explained(self, report: Report, minimized: Minimized[Program], first: ProgramGuess) -> Report:
         session = self._session
         session.progress.phase("explaining")
         try:
             explanation = Explainer(minimized.case, first, self._recording, minimized.oracle).explain(report.cause)
+            report = with_control(report, self._control(minimized), session)
         except Stopped:
-            reason = session.budget.stopped or "interrupted"
-            note = notes.stopped_early(reason, session.folder.resumable_path, has_script=True, is_verified=True)
-            return replace(report, stopped=reason).with_findings(note)
+            return notes.stopped_with_script(report, session.budget.stopped, session.folder.resumable_path)
         for name, text in explanation.files:
             session.folder.write(name, text)
         return explanation.added_to(report)

@@ -39,7 +39,8 @@ class Options:
     hang: float | None = None  # seconds without progress
     sync: bool = False
     rerun: bool = False
-    source: bool = False
+    source: bool = False  # the whole script may run again, in the sandbox
+    no_source: bool = False  # none of the user's own code may
     devices: tuple[int, ...] = ()
     fill_gpu: bool = False
     ray: str | None = None
@@ -50,6 +51,8 @@ class Options:
         if len(asked) > 1:
             flags = sorted(f"--{kind.option}" for kind in asked)
             raise UsageError(f"Choose one of {' and '.join(flags)}.")
+        if self.source and self.no_source:
+            raise UsageError("Choose one of --source and --no-source.")
         if self.compare not in (None, "cpu", "eager"):
             raise UsageError("--compare takes only: cpu, eager.")
         # `not >=` and `not >` refuse a NaN too.

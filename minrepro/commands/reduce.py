@@ -32,6 +32,7 @@ from minrepro.report.folder import RESUME_BEST, RESUME_RECORDING, RESUME_SOURCE
 from minrepro.symptoms import symptom_of
 from minrepro.trials.limits import IMPORT_TIMEOUT_S
 from minrepro.trials.outcome import Isolation, Runner
+from minrepro.trials.sandbox import choose_sandbox
 
 MAX_EVENTS = 500_000
 _ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
@@ -167,7 +168,8 @@ def _resume_source(folder: Path, options: Options, progress: Progress, budget: B
 
     What such a folder holds is code, so one that may be a stranger's is run only when the user says so.
     """
-    from minrepro.commands.source import SourceJob, origin_of, reduce_source  # libcst is slow to import
+    from minrepro.commands.source import reduce_source  # libcst is slow to import
+    from minrepro.commands.source_job import SourceJob, origin_of
 
     job = archive.read(folder / RESUME_SOURCE, SourceJob)
     if job.origin != origin_of(folder):
@@ -180,7 +182,8 @@ def _resume_source(folder: Path, options: Options, progress: Progress, budget: B
     job = replace(job, python=find_python(options.python or job.python))
     resumed = None if options.out else folder
     with open_session(options, progress, budget, folder.stem, resumed=resumed) as session:
-        return reduce_source(session, job)
+        budget.start()
+        return reduce_source(session, job, choose_sandbox(session.scratch))
 
 
 def _first_failure(paths: Sequence[Path]) -> tuple[Recording, Path]:

@@ -7,11 +7,12 @@ import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from minrepro.capture.blame import Blame, find_blames, make_recording, own_variables, survived_error
 from minrepro.capture.command import Command, find_python
 from minrepro.capture.launch import Job, Run, attach_variables
-from minrepro.capture.notebook import as_script, runnable
+from minrepro.capture.notebook import runnable
 from minrepro.capture.process import Process
 from minrepro.capture.signals import Forwarder, forwarding
 from minrepro.commands.forecast import JobForecast
@@ -19,9 +20,10 @@ from minrepro.commands.investigate import Investigation
 from minrepro.commands.options import Options
 from minrepro.commands.result import Result
 from minrepro.commands.session import Session, open_session
+from minrepro.commands.sharing import shareable
 from minrepro.explain import notes
 from minrepro.model.budget import Budget
-from minrepro.model.errors import UsageError
+from minrepro.model.errors import NoSource, UsageError
 from minrepro.model.progress import Progress
 from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Report
@@ -29,6 +31,10 @@ from minrepro.probe import layout
 from minrepro.probe.layout import FRAMEWORKS
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms import symptom_of
+from minrepro.trials.sandbox import choose_sandbox
+
+if TYPE_CHECKING:
+    from minrepro.commands.source_job import SourceJob
 
 _ATTACH_TIMEOUT_S = 10.0
 
@@ -93,7 +99,8 @@ class _Runs:
         self._runnable = runnable(command)
         self._runs = 0
         watched = session.options.watched
-        self._shows_in_source = watched is None or watched.shows_in_source()
+        self._shows_by_itself = watched is None or watched.shows_by_itself()
+        self._seconds = 0.0  # of the latest run
 
     def run(self) -> Result:
         try:
@@ -125,7 +132,7 @@ class _Runs:
         _reject_bad_input(blame, self._command)
         recording = make_recording(blame, run)
         if session.options.source:
-            return self._reduce_source(blame, recording)
+            return self._reduce_whole_script(blame, recording)
         if recording is None:
             return session.finish(self._without_op(blame, run))
         return self._reduce(blame, recording)
@@ -142,8 +149,11 @@ class _Runs:
             return result
         if _ended_without_script(result) and self._may_save_lost_values(recording):
             result = self._after_second_look(blame, recording)
-        if _ended_without_script(result) and self._may_reduce_source(blame):
-            return self._reduce_source(blame, recording)
+        may_slice = symptom_of(blame.failure).source_route == "by default" and not session.options.no_source
+        if _ended_without_script(result) and may_slice:
+            result = self._reduce_slice(blame, recording, result.report)
+        if _ended_without_script(result) and result.report.failure is not None:
+            session.folder.write_recording(shareable(recording, with_values=False, with_kernels=False))
         return result
 
     def _trace(self, extra: ProbeOptions) -> tuple[Run, Blame | None]:
@@ -153,11 +163,14 @@ class _Runs:
         self._runs += 1
         journal = session.scratch / f"journal-{self._runs}"
         session.progress.phase("")
-        options: ProbeOptions = {**session.options.for_probe(), **extra}
+        options: ProbeOptions = {**session.options.for_probe(), **extra, "trail": not session.options.no_source}
+        if self._command.caller is not None:
+            options["sources"] = self._command.caller.sources
         stdout = 2 if session.options.stdout_is_ours else 1
         notify = session.progress.notice
         self._job = Job(self._runnable, journal, options, session.threads, notify, self._forwarder, stdout)
         run = self._job.watch(_Watch(session, journal))
+        self._seconds = run.seconds
         session.folder.redactor.learn(own_variables(run))
         for fault in _tracer_faults(run):
             session.progress.notice(f"The tracer met a problem, and the script went on: {fault}")
@@ -170,7 +183,7 @@ class _Runs:
         PyTorch's public calls are seen through a mode, which code that looks for modes may act on.
         """
         used_torch = any("torch" in process.description["frameworks"] for process in Process.all_in(run.journal))
-        return used_torch and self._shows_in_source and self._runs == 1
+        return used_torch and self._shows_by_itself and self._runs == 1
 
     def _without_failure(self, run: Run) -> Report:
         if run.was_interrupted:
@@ -238,29 +251,45 @@ class _Runs:
             self._session.progress.notice("This time no framework op failed, so the earlier recording is used.")
         return None
 
-    def _script_of(self, blame: Blame) -> Command | None:
-        """Return the command for the user's script. Behind `-m` or a launcher, that is what the failed process ran."""
-        if self._command.script is not None:
-            return as_script(self._command, self._session.scratch)
-        argv = blame.process.description["argv"] if blame.process else []
-        if not argv or not Path(argv[0]).is_file():
-            return None
-        return Command.for_script(argv[0], argv[1:], self._python(blame))
+    def _source_job(self, blame: Blame, recording: Recording | None, with_whole_script: bool) -> SourceJob:
+        from minrepro.commands.source_job import job_of  # libcst is slow to import
 
-    def _may_reduce_source(self, blame: Blame) -> bool:
-        question = "Reduce the script's own source? That runs changed copies of it many times, in a sandbox."
-        is_possible = self._script_of(blame) is not None and symptom_of(blame.failure).shows_in_source()
-        return is_possible and self._session.progress.confirm(question)
+        command = replace(self._command, folder=self._runnable.folder)
+        options = self._session.options.for_probe()
+        return job_of(command, blame, recording, self._python(blame), self._seconds, options, with_whole_script)
 
-    def _reduce_source(self, blame: Blame, recording: Recording | None) -> Result:
-        from minrepro.commands.source import job_of, reduce_source  # libcst is slow to import
+    def _reduce_whole_script(self, blame: Blame, recording: Recording | None, known: Report | None = None) -> Result:
+        from minrepro.commands.source import reduce_source
 
-        script = self._script_of(blame)
-        if script is None:
-            raise UsageError("--source: the process that failed ran no Python file.")
-        is_a_rank = blame.process is not None and blame.process.description["rank"] is not None
-        job = job_of(self._session, script, blame.failure, self._python(blame), recording, is_a_rank)
-        return reduce_source(self._session, job, recording)
+        session = self._session
+        try:
+            job = self._source_job(blame, recording, with_whole_script=True)
+        except NoSource as error:
+            raise UsageError(f"--source has nothing to start from, since {error}.") from error
+        session.budget.start()
+        return reduce_source(session, job, choose_sandbox(session.scratch), known, recording)
+
+    def _reduce_slice(self, blame: Blame, recording: Recording, known: Report) -> Result:
+        """Go on with a slice of the user's code. Only a sealed sandbox needs no leave."""
+        from minrepro.commands.source import reduce_source
+
+        session = self._session
+        try:
+            job = self._source_job(blame, recording, with_whole_script=False)
+        except NoSource as error:
+            return session.finish(notes.without_source(known, str(error)), recording=recording)
+        sandbox = choose_sandbox(session.scratch)
+        if not sandbox.is_sealed:
+            if not session.progress.confirm(f"Run changed copies of your own code? Here, {sandbox.description}"):
+                sentence = "No slice of your own code was tried, since the sandbox cannot be sealed on this machine."
+                return session.finish(notes.with_no_script(known, sentence), recording=recording)
+            session.budget.start()
+        result = reduce_source(session, job, sandbox, known, recording)
+        question = "Reduce the whole script? That runs it many times, in a sandbox."
+        may_go_on = _ended_without_script(result) and symptom_of(blame.failure).shows_by_itself()
+        if may_go_on and session.progress.confirm(question):
+            return self._reduce_whole_script(blame, recording, result.report)
+        return result
 
 
 def _tracer_faults(run: Run) -> list[str]:
@@ -271,8 +300,8 @@ def _tracer_faults(run: Run) -> list[str]:
 
 
 def run_command(command: Command, options: Options, progress: Progress, budget: Budget) -> Result:
-    if options.source and options.watched and not options.watched.shows_in_source():
-        raise UsageError("--source works without --nan, --compare, --slow and --hang.")
+    if options.source and options.watched and options.watched.source_route == "never":
+        raise UsageError(f"--source works without --{options.watched.option}.")
     label = command.script.stem if command.script else "run"
     with forwarding(budget) as forwarder, open_session(options, progress, budget, label, command.argv) as session:
         return _Runs(session, command, forwarder).run()

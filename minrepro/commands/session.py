@@ -68,6 +68,10 @@ class Session:
         kept = []
         if self.options.python is not None:
             kept += ["--python", self.options.python]
+        if self.options.nan:
+            kept.append("--nan")
+        if self.options.compare is not None:
+            kept += ["--compare", self.options.compare]
         if self.options.match is not None:
             kept += ["--match", self.options.match]
         return shlex.join(["minrepro", "run", *added.split(), *kept, *words])
@@ -130,6 +134,12 @@ class Session:
         named = [seen[number] for number in devices]
         return named[: self.options.jobs] if self.options.jobs else named
 
+    def release_runners(self) -> None:
+        """End the workers that have served so far, and so free their memory."""
+        runners, self._runners = self._runners, {}
+        for runner in runners.values():
+            runner.close()
+
     def publish(self, report: Report, script: Script | None = None, recording: Recording | None = None) -> Result:
         """Write the result as it stands. More may follow."""
         shared = report if self.failure_is_public else shareable_report(report, recording)
@@ -147,8 +157,7 @@ class Session:
     def close(self) -> None:
         self.budget.interrupt()  # ends trials that were started on speculation
         self.threads.close()
-        for runner in tuple(self._runners.values()):
-            runner.close()
+        self.release_runners()
         if self._cluster:
             self._cluster.close()
         self.folder.close()

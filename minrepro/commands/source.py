@@ -1,140 +1,56 @@
-"""`--source`: from the user's failing script, or from a stopped reduction of it, to a finished output folder."""
+"""The source route: from slices of the user's code, or from a stopped reduction of one, to a finished output folder."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import os
-import socket
-import time
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import cast
 
-from minrepro.capture.command import Command
-from minrepro.commands.conclusion import Conclusion, conclusion_of, minimize_in_folder, stopped_before_a_script
+from minrepro.commands.conclusion import conclusion_of, minimize_in_folder, stopped_before_a_script, with_control
+from minrepro.commands.investigate import Investigation
 from minrepro.commands.result import Result
 from minrepro.commands.session import Session
+from minrepro.commands.source_job import SourceJob, origin_of
+from minrepro.engine.control import first_that_passes
 from minrepro.engine.deliver import Wrapping
 from minrepro.engine.find import NotFound, find_failing
+from minrepro.engine.minimize import Minimized
 from minrepro.engine.oracle import Oracle
-from minrepro.engine.sources import Sources, ways_to_run
+from minrepro.engine.retracing import retraced
+from minrepro.engine.sources import Setting, Sources, guesses_from
 from minrepro.engine.trials import Trials
+from minrepro.explain import notes
+from minrepro.explain.of_source import controls_of_source, explain_source
 from minrepro.frameworks import framework_named
+from minrepro.frameworks.base import ProgramGuess
 from minrepro.machine.gpus import Gpu, all_gpus, visible, with_uuid
-from minrepro.model.errors import Stopped, UsageError
-from minrepro.model.failure import Failure
+from minrepro.model.errors import Stopped
 from minrepro.model.guess import Guess
 from minrepro.model.masking import Mask
 from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Report, Size
 from minrepro.model.script import Script
-from minrepro.probe import layout
-from minrepro.reduce.source.edits import Source
-from minrepro.reduce.source.modules import standalone
+from minrepro.probe.protocol import ProbeOptions
+from minrepro.reduce.source.changes import switched
 from minrepro.reduce.source.paths import portable
-from minrepro.reduce.source.text import count_lines
+from minrepro.reduce.source.slicing.slices import Start
+from minrepro.reduce.source.subject import Source
 from minrepro.report.folder import RESUME_SOURCE
 from minrepro.report.header import stack_line
 from minrepro.symptoms import symptom_of
 from minrepro.trials.local import LocalRunner
 from minrepro.trials.mirror import Mirror
+from minrepro.trials.outcome import Isolation
 from minrepro.trials.places import SandboxedPlace
-from minrepro.trials.sandbox import choose_sandbox
+from minrepro.trials.sandbox import Sandbox
 
-_CLOCK_SLACK_S = 2.0  # file systems round their times
-# What a launcher would set for a job of one process.
-_GROUP_OF_ONE = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+_SHORTEST_LIMIT_S, _LONGEST_LIMIT_S = 30.0, 360.0  # for the trial of a slice
 _OWN_CODE = (
     "repro.py holds your own code, with lines removed, and ran only in a sandbox. Read it before you run or share it."
 )
-
-
-@dataclass(frozen=True)
-class SourceJob:
-    """All that a source reduction starts from. A stopped run stores one under these names."""
-
-    text: str
-    failure: Failure
-    python: str
-    working_folder: str
-    started: float  # when the user's script did, since the epoch: it may write again the files that it wrote since
-    seconds: float  # that it took
-    original_lines: int
-    origin: str = ""  # of the output folder, as `origin_of` gives it
-    framework: str | None = None
-    environment: dict[str, Any] = field(default_factory=dict)
-    peak_bytes: int = 0  # of device memory, which a copy of the script may take too
-    gpu_uuid: str | None = None
-
-
-def origin_of(folder: Path) -> str:
-    """Return a mark that a folder keeps when it is moved, and loses when it is copied or sent."""
-    identity = f"{socket.gethostname()} {os.getuid()} {folder.stat().st_ino}"
-    return hashlib.sha256(identity.encode()).hexdigest()
-
-
-def job_of(
-    session: Session, command: Command, failure: Failure, python: str, recording: Recording | None, is_a_rank: bool
-) -> SourceJob:
-    """Return the job for a script that has just failed. Its text is the script and its modules, as one file."""
-    assert command.script is not None
-    env = dict(layout.behaviour_variables(os.environ))
-    if is_a_rank:
-        env.update(_GROUP_OF_ONE)
-    try:
-        text = standalone(command.script, command.argv[2:], env)
-    except (OSError, SyntaxError, UnicodeError) as error:
-        raise UsageError(f"--source cannot read {command.script} or a module that it imports: {error}") from error
-    started = time.time() - session.seconds - _CLOCK_SLACK_S
-    working_folder = str(command.folder or Path.cwd())
-    job = SourceJob(text, failure, python, working_folder, started, session.seconds, count_lines(text))
-    if recording is None:
-        return job
-    return replace(
-        job,
-        framework=recording.framework,
-        environment=recording.environment,
-        peak_bytes=recording.peak_bytes,
-        gpu_uuid=recording.gpu_uuid,
-    )
-
-
-def _conclude(job: SourceJob, oracle: Oracle[Source], known: Report, session: Session) -> Conclusion:
-    """Find a way to run the script that fails in the sandbox, and minimize it."""
-
-    def store(guess: Guess[Source]) -> None:
-        session.folder.save_for_resuming(RESUME_SOURCE, replace(job, text=guess.program.text), redacts=False)
-
-    session.progress.phase("running the script in the sandbox")
-    try:
-        found = find_failing(ways_to_run(job.text), oracle)
-    except Stopped:
-        return stopped_before_a_script(known, session)
-    if isinstance(found, NotFound):
-        *_, outcome = found.tried.values()
-        ending = Mask().title(outcome.summary)
-        note = Note(f"As one file in the sandbox, the script does not fail the same way: {ending}")
-        return Conclusion(known.with_findings(note))
-    wrapping = Wrapping(session.folder.redactor, stack_line(job.environment))
-    minimized = minimize_in_folder(found, oracle, wrapping, session, store)
-    conclusion = conclusion_of(minimized, known, wrapping, session)
-    report = conclusion.report
-    if minimized.case.reads_working_folder:
-        need = "may need" if minimized.stopped else "needs"
-        note = Note(f"repro.py {need} files from your working folder. Run it from there.", "data")
-        report = report.with_findings(note)
-    return Conclusion(report.with_findings(Note(_OWN_CODE, "source")), conclusion.script)
-
-
-def _sandboxed_place(session: Session, job: SourceJob) -> SandboxedPlace:
-    """Return where trials run: a sandbox with a mirror of the working folder. The user is told which sandbox."""
-    sandbox = choose_sandbox(session.scratch)
-    session.progress.notice(f"Sandbox: {sandbox.description}")
-    own_folders = (session.folder.path.resolve(), session.scratch.resolve())
-    mirror = Mirror.of(Path(job.working_folder), job.started, own_folders)
-    return SandboxedPlace(session.scratch, sandbox, mirror)
 
 
 def _original_script(job: SourceJob) -> Script:
@@ -150,28 +66,144 @@ def _gpu_of(job: SourceJob) -> Gpu | None:
     return with_uuid(job.gpu_uuid, gpus) or next(iter(visible(gpus)), None)
 
 
-def reduce_source(session: Session, job: SourceJob, recording: Recording | None = None) -> Result:
-    """Reduce the job's script in a sandbox, and finish the output folder."""
-    session.budget.start()
+def _time_limit(job: SourceJob) -> float:
+    limit = 3 * job.seconds + 5
+    return limit if job.may_take_long else min(max(limit, _SHORTEST_LIMIT_S), _LONGEST_LIMIT_S)
+
+
+def _without_locations(guess: ProgramGuess) -> ProgramGuess:
+    """Return a guess without its lines. They are those of a reduced script, and not the user's."""
+    calls = tuple(replace(call, location=None) for call in guess.program.calls)
+    return replace(guess, program=replace(guess.program, calls=calls))
+
+
+class _SourceRoute:
+    """One job, and the sandbox, trials and oracle for it."""
+
+    def __init__(self, session: Session, job: SourceJob, sandbox: Sandbox, recording: Recording | None) -> None:
+        self._session = session
+        self._job = job
+        self._recording = recording
+        self._symptom = symptom_of(job.failure)
+        own_folders = (session.folder.path.resolve(), session.scratch.resolve())
+        mirror = Mirror.of(Path(job.working_folder), job.started, own_folders)
+        self._place = SandboxedPlace(session.scratch, sandbox, mirror)
+        jobs = self._symptom.source_jobs(session.options.jobs)
+        self.runner = LocalRunner(job.python, self._place, jobs)
+        if "gpu" in job.environment and (gpu := _gpu_of(job)):
+            self.runner.set_limits(self.runner.jobs, session.room_on(gpu, job.peak_bytes), is_strict=bool(jobs))
+        self._trials = Trials(self.runner, session.threads, session.budget, session.progress, _time_limit(job))
+        self._oracle = Oracle(self._trials, Sources(self._setting(), self._symptom, self._trials), self._symptom)
+        self._wrapping = Wrapping(session.folder.redactor, stack_line(job.environment))
+
+    def _setting(self) -> Setting:
+        job, symptom = self._job, self._symptom
+
+        def is_private(text: str) -> bool:
+            return self._session.folder.redactor.text(text) != text
+
+        def with_check(text: str) -> str:
+            return (
+                symptom.around_source(text, framework_named(job.framework), job.check_hint) if job.framework else text
+            )
+
+        return Setting(
+            _original_script(job),
+            self._place.shared,
+            respell=functools.partial(portable, working=Path(job.working_folder), is_private=is_private),
+            with_check=with_check,
+            stand_ins=job.stand_ins,
+            switches=[switched(name, line) for name, line in job.switches.items()],
+            is_same_finding=self._is_same_finding if symptom.is_judged_by_probe else None,
+        )
+
+    def _retraced(self, script: Script) -> Recording | None:
+        return retraced(script, cast(ProbeOptions, self._job.probe_options), self._trials, self._place.shared)
+
+    def _is_same_finding(self, script: Script) -> bool:
+        """Return whether the probe blames the same op in this script as it did in the user's run."""
+        recording = self._retraced(script)
+        return recording is not None and self._symptom.is_same_finding(recording.failure)
+
+    def run(self, known: Report) -> Result:
+        """Find a start that fails in the sandbox, minimize it, deliver it and explain it."""
+        self._session.progress.phase("looking for a slice of your code that fails")
+        try:
+            found = find_failing(guesses_from(self._job.starts, self._job.own_packages), self._oracle)
+        except Stopped:
+            return self._finish(stopped_before_a_script(notes.before_the_end(known), self._session).report, known)
+        if isinstance(found, NotFound):
+            mask = self._recording.mask if self._recording else Mask()
+            return self._finish(notes.with_no_slice(known, found.tried, mask, self._job.may_take_long), known)
+        minimized = minimize_in_folder(found, self._oracle, self._wrapping, self._session, self._store)
+        lines = Size(lines=self._job.original_lines)
+        start = replace(notes.before_the_end(known), original=lines, route="source")
+        conclusion = conclusion_of(minimized, start, self._wrapping, self._session)
+        report = conclusion.report.with_findings(*_about_files(minimized), Note(_OWN_CODE, "source"))
+        if report.verdict != "reproduced" or report.stopped:
+            return self._finish(report, known, conclusion.script)
+        self._session.publish(report, conclusion.script, self._recording)
+        try:
+            if rebuilt := self._rebuilt(minimized, known):
+                return rebuilt
+            self._session.progress.script(conclusion.script.source if conclusion.script else "")
+            report = self._explained(report, minimized)
+        except Stopped:
+            report = notes.stopped_with_script(
+                report, self._session.budget.stopped, self._session.folder.resumable_path
+            )
+        return self._finish(report, known, conclusion.script)
+
+    def _finish(self, report: Report, known: Report, script: Script | None = None) -> Result:
+        report = replace(report, trials=known.trials + self._trials.count)
+        return self._session.finish(report, script, self._recording)
+
+    def _store(self, guess: Guess[Source]) -> None:
+        best = Start(guess.description, guess.program.text, guess.program.world_size)
+        self._session.folder.save_for_resuming(RESUME_SOURCE, self._job.starting_at([best]), redacts=False)
+
+    def _rebuilt(self, minimized: Minimized[Source], known: Report) -> Result | None:
+        """Try the rebuilt route on the survivor. What failed for a whole model often works for ten lines."""
+        session, recording = self._session, self._recording
+        if recording is None or session.options.source or minimized.case.world_size:
+            return None
+        session.progress.phase("rebuilding what is left from its ops")
+        survivor = self._retraced(minimized.oracle.subject.render(minimized.case))
+        if survivor is None or survivor.framework != recording.framework:
+            return None
+        guesses = symptom_of(survivor.failure).guesses(survivor, framework_named(survivor.framework))
+        investigation = Investigation(session, recording, self._job.python, list(map(_without_locations, guesses)))
+        result = investigation.run_if_found(trials_before=known.trials + self._trials.count)
+        return result if result is not None and result.verdict == "reproduced" else None
+
+    def _explained(self, report: Report, minimized: Minimized[Source]) -> Report:
+        self._session.progress.phase("explaining")
+        case, subject = minimized.case, minimized.oracle.subject
+        assert isinstance(subject, Sources)
+        if minimized.oracle.evidence.runs > 1:  # one pass of a flaky script would prove nothing
+            return report
+        candidates = controls_of_source(case, subject) if self._symptom.has_control_in_source else ()
+        control = first_that_passes(candidates, self._symptom, self._wrapping, self._trials, Isolation.COLD)
+        report = with_control(report, control, self._session)
+        change = control.change if control else None
+        return explain_source(case, change, subject, self._symptom, self._session.threads).added_to(report)
+
+
+def _about_files(minimized: Minimized[Source]) -> list[Note]:
+    if not minimized.case.reads_working_folder:
+        return []
+    need = "may need" if minimized.stopped else "needs"
+    return [Note(f"repro.py {need} files from your working folder. Run it from there.", "data")]
+
+
+def reduce_source(
+    session: Session, job: SourceJob, sandbox: Sandbox, known: Report | None = None, recording: Recording | None = None
+) -> Result:
+    """Reduce the job's code in a sandbox, and finish the output folder. `known` is what the rebuilt route has found."""
     job = replace(job, origin=origin_of(session.folder.path))
     session.folder.save_for_resuming(RESUME_SOURCE, job, redacts=False)
-    place = _sandboxed_place(session, job)
-    symptom = symptom_of(job.failure)
-    script = _original_script(job)
-
-    def is_private(text: str) -> bool:
-        return session.folder.redactor.text(text) != text
-
-    respell = functools.partial(portable, working=Path(job.working_folder), is_private=is_private)
-    original = Size(lines=job.original_lines)
-    known = Report("not-reproduced", job.failure, job.framework, original, environment=job.environment)
-    jobs = symptom.source_jobs(session.options.jobs)
-    with contextlib.closing(LocalRunner(job.python, place, jobs)) as runner:
-        gpu = _gpu_of(job) if script.on_gpu else None
-        if gpu:
-            runner.set_limits(runner.jobs, session.room_on(gpu, job.peak_bytes), is_strict=bool(jobs))
-        trials = Trials(runner, session.threads, session.budget, session.progress, timeout=3 * job.seconds + 5)
-        subject = Sources(script, symptom, trials, place.shared, respell)
-        oracle = Oracle(trials, subject, symptom)
-        conclusion = _conclude(job, oracle, known, session)
-    return session.finish(replace(conclusion.report, trials=trials.count), conclusion.script, recording)
+    session.progress.notice(f"Sandbox: {sandbox.description}")
+    session.release_runners()
+    route = _SourceRoute(session, job, sandbox, recording)
+    with contextlib.closing(route.runner):
+        return route.run(known or Report("not-reproduced", job.failure, job.framework, environment=job.environment))

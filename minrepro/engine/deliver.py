@@ -57,6 +57,9 @@ class Wrapping:
         docstring = header.docstring(self.redactor.output(title), self.redactor.text(self.stack), status)
         return replace(script, source=docstring + self.redactor.text(self.comment + script.source))
 
+    def as_control(self, script: Script, change: str) -> Script:
+        return replace(script, source=header.of_control(change) + self.redactor.text(script.source))
+
     def changes_code(self, script: Script) -> bool:
         return self.redactor.text(script.source) != script.source
 

@@ -104,9 +104,15 @@ def without_needless_variables(found: Found[Program], oracle: Oracle[Program]) -
 
 
 def find_failing(
-    guesses: Iterable[Guess[T]], oracle: Oracle[T], is_needless: Callable[[], bool] = lambda: False
+    guesses: Iterable[Guess[T]],
+    oracle: Oracle[T],
+    is_needless: Callable[[], bool] = lambda: False,
+    repeats: bool = True,
 ) -> Found[T] | NotFound:
-    """Return the first guess that fails. `is_needless` is asked before each wider batch, and ends the search."""
+    """Return the first guess that fails. `is_needless` is asked before each wider batch, and ends the search.
+
+    With `repeats`, some guesses that have passed are run many times, in case the failure is flaky.
+    """
     tried: dict[str, Outcome] = {}
     was_refused = False
     passing: dict[str, Guess[T]] = {}  # by the text that ran
@@ -129,7 +135,8 @@ def find_failing(
                     passing.setdefault(oracle.subject.render(guess.program).digest, guess)
             if is_needless():
                 return NotFound(tried)
-    for guess in itertools.islice(passing.values(), oracle.symptom.repeated_guesses):
+    repeated = min(oracle.symptom.repeated_guesses, oracle.subject.most_repeated_guesses) if repeats else 0
+    for guess in itertools.islice(passing.values(), repeated):
         if oracle.failure_rate(guess.program, Isolation.FORK, _FLAKY_RUNS):
             return _found(guess, oracle, is_flaky=True)
     return NotFound(tried, was_refused)

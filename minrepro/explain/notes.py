@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from minrepro.model.budget import StopReason
@@ -13,13 +14,15 @@ from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.program import Program
 from minrepro.model.recording import Event, Recording
-from minrepro.model.report import Note, Verified
+from minrepro.model.report import Note, Report, Verified
+from minrepro.report.folder import RECORDING
 from minrepro.symptoms import symptom_of
 from minrepro.symptoms.base import NextRun
 from minrepro.trials.outcome import Outcome
 
 _LONGEST_TITLE = 200
 _MIB = 1 << 20
+_OF_A_DEAD_END = ("no-script", "tried", "context", "next", "cause")
 # Each is free of quotes and of characters that are special in a regular expression.
 _KNOWN_WARNINGS = (
     "None of the algorithms provided by cuDNN",
@@ -92,7 +95,7 @@ def _about_free_memory(recording: Recording) -> list[Note]:
 
 def nothing_reproduced(recording: Recording, tried: Mapping[str, Outcome], spared_neighbours: bool) -> tuple[Note, ...]:
     """Say that no script shows the failure, what was tried, and what the recording tells of it."""
-    where = f" at {recording.failure.location}" if recording.failure.location else ""
+    where = recording.failure.at_location
     notes = [Note(f"The failure{where} was recorded, but no script built from the recording shows it.", "no-script")]
     if recording.has_lost_its_step:
         text = f"The step is longer than the recording, which holds its last {len(recording.events):,} calls"
@@ -107,6 +110,40 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, Outcome], spare
         text = "Others may be using this GPU. Run again when it is free, or add --fill-gpu, which may crash their jobs."
         notes.append(Note(text, "hint"))
     return tuple(notes)
+
+
+def before_the_end(report: Report) -> Report:
+    """Return the report without what it says of having no script, since the search goes on."""
+    findings = tuple(note for note in report.findings if note.kind not in _OF_A_DEAD_END)
+    return replace(report, findings=findings, cause=None)
+
+
+def with_no_script(report: Report, sentence: str) -> Report:
+    """Add a sentence to the note which says that there is no script."""
+    for position, note in enumerate(report.findings):
+        if note.kind == "no-script":
+            longer = replace(note, text=f"{note.text.rstrip('.')}. {sentence}")
+            return replace(report, findings=(*report.findings[:position], longer, *report.findings[position + 1 :]))
+    return report.with_findings(Note(sentence, "no-script"))
+
+
+def without_source(report: Report, reason: str) -> Report:
+    """Say why the user's own code cannot be sliced. To ask for --source would then be of no use."""
+    advice = Note(f"Next, file issue.md, and attach {RECORDING}. It holds no code and no values.", "next")
+    findings = tuple(advice if note.kind == "next" and "--source" in note.text else note for note in report.findings)
+    return with_no_script(replace(report, findings=findings), f"Your own code cannot be sliced, since {reason}.")
+
+
+def with_no_slice(report: Report, tried: Mapping[str, Outcome], mask: Mask, was_whole: bool) -> Report:
+    """Say that the user's own code has not shown the failure either. With `was_whole`, nothing is left to try."""
+    attempts = (Note(f"Tried {name}: {mask.title(outcome.summary)}", "tried") for name, outcome in tried.items())
+    if not was_whole:
+        return with_no_script(report, "No slice of your own code shows it.").with_findings(*attempts)
+    *_, last = tried.values()
+    sentence = f"As one file in the sandbox, your code does not fail the same way: {mask.title(last.summary)}"
+    findings = tuple(note for note in report.findings if note.kind != "next")
+    advice = Note("Next, if the failure is the framework's, file issue.md as it is.", "next")
+    return with_no_script(replace(report, findings=findings), sentence).with_findings(*attempts, advice)
 
 
 def next_step(step: NextRun | str, command_with: Callable[[str], str | None]) -> Note:
@@ -183,3 +220,11 @@ def stopped_early(reason: StopReason, resume: Path | None, has_script: bool = Fa
     if resume:
         text += f" To go on: minrepro reduce {shlex.quote(str(resume))}"
     return Note(text, "hint")
+
+
+def stopped_with_script(report: Report, reason: StopReason | None, resume: Path | None) -> Report:
+    """Return the report of a run that was stopped while it explained a verified script."""
+    reason = reason or "interrupted"
+    return replace(report, stopped=reason).with_findings(
+        stopped_early(reason, resume, has_script=True, is_verified=True)
+    )

@@ -17,6 +17,12 @@ class Checks(abc.ABC):
     as_float64: str  # an expression about the tensor in the braces, on which `abs` and `.max()` work
     widened: str  # the same tensor in a dtype that rounds far less
     is_finite: str  # for each element
+    # For the user's own code:
+    arrays_in: str  # a list of the tensors in the nested value in the braces, each as a numpy array of float64
+    seeding: tuple[str, ...] = ()
+    uncompiled: tuple[str, ...]  # lines that leave in `want` what `run()` gives without the compiler
+    on_cpu: tuple[str, ...] | None = None  # and on the CPU. None where the code itself must name the device.
+
     times_one_thread = False  # on the CPU
     least_seconds = 0.002  # of a timed call: well above the cost of a launch, and of waking a pool of threads
 

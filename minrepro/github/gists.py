@@ -12,10 +12,10 @@ from minrepro.github.receipts import Receipt
 from minrepro.model import archive, codec
 from minrepro.model.errors import UsageError
 from minrepro.model.recording import Recording
-from minrepro.model.report import Report
-from minrepro.report.folder import DEFAULT_PARENT, ISSUE, REPLY, REPORT, SCRIPT
+from minrepro.model.report import Note, Report
+from minrepro.report.folder import CONTROL, DEFAULT_PARENT, ISSUE, REPLY, REPORT, SCRIPT
 
-_SHARED = (SCRIPT, ISSUE, "repro.hlo.txt", "cudnn_api.log", "cudnn_frontend.log")
+_SHARED = (SCRIPT, CONTROL, ISSUE, "repro.hlo.txt", "cudnn_api.log", "cudnn_frontend.log")
 _RECEIPT = "gist.txt"
 _MAX_FILE_BYTES = 1 << 20  # GitHub's API serves no more of a file than this
 _MAX_RECORDING_BYTES = 10 << 20  # and this much at the file's own address
@@ -34,6 +34,7 @@ class Draft:
     files: dict[str, str]
     remark: str  # for the user who is asked
     lead: str  # of the comment that links to it
+    holds_users_code: bool = False
 
     def comment(self, url: str) -> str:
         return f"{self.lead} {url}"
@@ -56,13 +57,15 @@ def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
-def _warnings_in(report_file: Path) -> list[str]:
+def _warnings_in(report_file: Path) -> list[Note]:
     """Return the findings which say that the script holds the user's own values or code."""
     try:
         report = codec.decode(Report, json.loads(report_file.read_bytes()))
     except (OSError, ValueError):
-        return ["There is no readable report.json to say whether this holds your own values or code. Read it first."]
-    return [note.text for note in report.findings if note.kind in ("data", "source")]
+        return [
+            Note("There is no readable report.json to say whether this holds your own values or code. Read it first.")
+        ]
+    return [note for note in report.findings if note.kind in ("data", "source")]
 
 
 def _of_folder(folder: Path) -> Draft:
@@ -72,14 +75,16 @@ def _of_folder(folder: Path) -> Draft:
         raise UsageError(f"{folder} holds no result to publish.")
     left_out = [path.name for path in (*present, *sorted(folder.glob("*.npy"))) if path.name not in files]
     title = files[ISSUE].partition("\n")[0].lstrip("# ").replace("\\", "")
-    remarks = _warnings_in(folder / REPORT)
+    warnings = _warnings_in(folder / REPORT)
+    remarks = [note.text for note in warnings]
     if left_out:
         remarks.append(f"Not sent, as binary or too large: {', '.join(left_out)}")
     lead = f"{'Minimal reproducer' if SCRIPT in files else 'Details'}, with versions and the full error:"
     if _is_plain_file(folder / REPLY):
         reply = (folder / REPLY).read_text("utf-8", "replace")
         lead = f"{reply}\n{'The script and the details' if SCRIPT in files else 'Details'}:"
-    return Draft(Receipt(folder / _RECEIPT, "your gists"), title, files, "\n".join(remarks), lead)
+    holds_code = any(note.kind == "source" for note in warnings)
+    return Draft(Receipt(folder / _RECEIPT, "your gists"), title, files, "\n".join(remarks), lead, holds_code)
 
 
 def _of_recording(path: Path) -> Draft:

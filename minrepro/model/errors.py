@@ -11,3 +11,7 @@ class ProtocolError(UsageError):
 
 class Stopped(Exception):
     """The time budget ran out or the user interrupted. What was found so far still stands."""
+
+
+class NoSource(Exception):
+    """The user's code cannot be sliced. The message says why, and follows the word "since"."""

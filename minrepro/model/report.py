@@ -121,6 +121,13 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class Control:
+    """What control.py is."""
+
+    change: str  # how it differs from repro.py. It completes "It passes ...".
+
+
+@dataclass(frozen=True)
 class PassCount:
     """What one pass of the reducer cost and found, over all its turns."""
 
@@ -153,6 +160,8 @@ class Report:
     incident: Incident | None = None
     condition: Condition | None = None
     is_compiled: bool = False  # the script fails only with a compiler, such as torch.compile, in it
+    route: Literal["program", "source"] | None = None  # the script was rebuilt from ops, or is the user's own code
+    control: Control | None = None
     format_version: int = FORMAT_VERSION
 
     def with_findings(self, *findings: Note) -> Report:

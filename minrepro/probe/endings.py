@@ -64,6 +64,14 @@ def _describe(error: BaseException) -> ErrorLink:
     }
 
 
+def _stack_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """Return the frames from the outermost to where the error was raised, with those above a handler that has it."""
+    raised_through = frames_of(error.__traceback__)
+    handler = raised_through[0][0] if raised_through else None
+    above = list(traceback.walk_stack(handler.f_back)) if handler and handler.f_back else []
+    return [*above[::-1], *raised_through]
+
+
 def _before(owner: Any, name: str, listener: Callable[..., None], journal: Journal) -> None:
     """Let `listener` see the arguments of each call of a function."""
     original = getattr(owner, name)
@@ -123,6 +131,8 @@ class _Endings:
         first = int(evidence == "printed")
         with self._journal.guarded():
             self._journal.read_scene([frame for link in chain for frame, _ in frames_of(link.__traceback__)[first:]])
+        with self._journal.guarded():
+            self._journal.write_trail(_stack_of(error), with_facts=evidence != "printed")
         with self._journal.guarded():
             self._write(evidence, [_describe(link) for link in chain])
 

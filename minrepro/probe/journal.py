@@ -20,7 +20,7 @@ import traceback
 from types import FrameType
 from typing import Any, Callable, Hashable, Iterator, Sequence
 
-from . import layout, scene
+from . import layout, scene, trail
 from .devices import uuid_of
 from .handlers import pass_on_handlers_error
 from .marks import marked
@@ -33,6 +33,7 @@ from .protocol import (
     ProcessDescription,
     RaisedRecord,
     SceneDescription,
+    Sources,
     TensorDescription,
     ValuesHeader,
 )
@@ -96,6 +97,7 @@ class Journal:
         self._serials = itertools.count(1)
         self._variables: Variables | None = None
         self.frameworks: list[str] = []
+        self._sources = options.get("sources") or Sources(texts={}, cells=[])
         self.forget_process()
 
     def forget_process(self) -> None:
@@ -142,6 +144,18 @@ class Journal:
         }
         write_json(self.path(layout.PROCESS), description)
 
+    def _keep_sources(self) -> None:
+        sources = trail.read_sources(self._sources)
+        if sources != self._sources or not os.path.exists(self.path(layout.SOURCES)):
+            self._sources = sources
+            write_json(self.path(layout.SOURCES), sources)
+
+    def write_trail(self, stack: Sequence[tuple[FrameType, int]], with_facts: bool = True) -> None:
+        """Describe the user's frames of a stack, which goes from the outermost in."""
+        if self.options.get("trail"):
+            self._keep_sources()
+            write_json(self.path(layout.TRAIL), trail.describe(stack, self._sources, with_facts))
+
     def read_scene(self, frames: Sequence[FrameType]) -> None:
         """`frames` go from the outermost in."""
         self._scene = scene.describe(frames)
@@ -177,6 +191,9 @@ class Journal:
             if self._ring is None:
                 self._ring = Ring(self.path(layout.RING), RING_BYTES)
                 self.describe_process()
+                if self.options.get("trail"):  # a crash leaves no time for it
+                    with self.guarded():
+                        self._keep_sources()
             return self._ring
 
     def begin(
@@ -264,10 +281,13 @@ class Journal:
         if self.has_stopped:
             return
         self.has_stopped = True
+        stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         with self.guarded():
-            self.read_scene([frame for frame, _ in traceback.walk_stack(sys._getframe())][::-1])
+            self.read_scene([frame for frame, _ in stack])
         with self.guarded():
             self.set_aside(has_calls=True)
+        with self.guarded():
+            self.write_trail(stack)
         self.write_finding(kind, serial, message, details)
         open(os.path.join(self.root, layout.STOP), "w").close()
         is_in_exit_hook = not threading.current_thread().is_alive()  # the main thread counts as ended by then

@@ -24,6 +24,8 @@ DISTINCT = "distinct"
 PROCESS = "process.json"
 ENDING = "ending.json"
 FINDING = "finding.json"
+SOURCES = "sources.json"
+TRAIL = "trail.json"
 SET_ASIDE = "set-aside"  # a folder with the ring and its side files, as they were at an error that the process outlived
 FAULT = "fault"
 TRACER_LOG = "tracer.log"
@@ -62,6 +64,7 @@ OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED|OUT_OF_MEMORY|OOM when|can't allocate", re.I
 )
 OBSERVED_PREFIX = "@observed "
+OBSERVED_VALUE = "__value_{}__"  # in an inner call, the expression of the script that has this number
 # What the controller asks of a fork parent.
 FORK_PLAIN, FORK_SPARE, LOAD_CPU_COMPILER, LOAD_GPU_COMPILER = b"w", b"s", b"c", b"g"
 

@@ -20,6 +20,8 @@ class ProbeOptions(TypedDict, total=False):
     hang: float  # seconds
     sync: bool
     light: bool  # record no public calls
+    trail: bool  # save the user's source, and what their frames hold at the failure
+    sources: Sources  # of functions that come to the process as a pickle
     values: bool  # save the operands of a call that fails
     save_before: list[str | None]  # the target and location of a call whose operands are saved before it runs
 
@@ -206,6 +208,40 @@ class Finding(TypedDict):
     message: str
     details: dict[str, Any]
     time: float
+
+
+class Sources(TypedDict):
+    """The user's code as the job ran it."""
+
+    texts: dict[str, str]  # by file name
+    cells: list[str]  # the names of a notebook's cells, in the order in which they ran
+
+
+class Fact(TypedDict):
+    """Source that can stand for the value of an expression."""
+
+    plain: str  # with ones or zeros in its tensors
+    alike: str  # with values in the range of the real ones
+    is_faithful: bool  # False where more than the numbers is lost, such as a tensor's history or its sharding
+
+
+class TrailFrame(TypedDict):
+    """One frame of the user's code."""
+
+    file: str
+    line: int
+    function: str
+    via: list[str]  # the modules of the frames between the previous one and this
+    facts: dict[str, Fact]  # by an expression: a local variable, an attribute of one, or its length
+
+
+class Trail(TypedDict):
+    """The user's frames at a failure, from the outermost in."""
+
+    frames: list[TrailFrame]
+    globals: dict[str, Fact]  # of the outermost frame
+    models: list[str]  # expressions for the models that the frames hold
+    model_call: str | None  # the call that a library, such as a trainer, was making of one of those
 
 
 class TimedCall(TypedDict):

@@ -20,6 +20,7 @@ class Subject(abc.ABC, Generic[T]):
 
     passes: Sequence[Callable[[Any], None]]  # each takes a Problem of this subject
     has_slow_trials = False  # then the next candidates are started without waiting for the first
+    most_repeated_guesses = 3  # of those that have passed, in case the failure is flaky
     speeds_up = False  # a smaller case runs in less time, so its time limit can be lowered
 
     @abc.abstractmethod
@@ -51,7 +52,7 @@ class Subject(abc.ABC, Generic[T]):
         return self
 
     def admits(self, case: T) -> bool:
-        """Say, without a trial, whether the case could be the same bug."""
+        """Say whether the case could be the same bug, at far less than the cost of its trial."""
         return True
 
     def is_valid(self, case: T) -> bool:

@@ -27,7 +27,7 @@ from minrepro.report.issue import issue_text
 
 DEFAULT_PARENT = Path("minrepro-out")
 SCRIPT, ISSUE, REPORT = SCRIPT_NAME, "issue.md", "report.json"
-REPLY = "reply.md"
+REPLY, CONTROL, RECORDING = "reply.md", "control.py", "recording.minrepro"
 # Not for sharing: these may hold the run's values. They are removed when the reduction ends by itself.
 _RESUME = ".resume"
 RESUME_RECORDING, RESUME_BEST = f"{_RESUME}/recording.minrepro", f"{_RESUME}/best.minrepro"
@@ -126,8 +126,16 @@ class OutputFolder:
 
     def write_draft(self, script: Script) -> None:
         """Write the best script so far. What an earlier run said about another script is taken back first."""
-        self._remove([REPORT, ISSUE])
+        self._remove([REPORT, ISSUE, CONTROL])
         self._write_script(script)
+
+    def write_control(self, script: Script) -> None:
+        """Write the control as it ran. It reads the data files of the script."""
+        self._write_as_is(CONTROL, script.source)
+
+    def write_recording(self, recording: Recording) -> None:
+        """Write a recording that is fit to be shared."""
+        self._destination.write(lambda folder: archive.write(folder / RECORDING, recording, self.redactor.json))
 
     def write_result(self, report: Report, script: Script | None, recording: Recording | None) -> Report:
         """Write the three files, and return the report as written. The script comes from `engine.deliver`, as it is."""

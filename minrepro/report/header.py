@@ -30,7 +30,15 @@ def docstring(title: str, stack: str, status: str) -> str:
     """Return the header. Error text is untrusted: it may not close the string or hold an escape."""
     # The error stays on one line, where a search for it will find it.
     paragraphs = (printable(title), textwrap.fill(printable(f"{stack}. {status}"), _WIDTH, break_on_hyphens=False))
-    text = "\n\n".join(paragraphs).replace("\\", "\\\\").replace('"""', "'''")
+    return _quoted("\n\n".join(paragraphs))
+
+
+def of_control(change: str) -> str:
+    return _quoted(printable(f"This is repro.py {change}. It passes."))
+
+
+def _quoted(text: str) -> str:
+    text = text.replace("\\", "\\\\").replace('"""', "'''")
     return f'"""{" " if text.startswith(chr(34)) else ""}{text}{_END}'
 
 

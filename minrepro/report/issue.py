@@ -113,6 +113,8 @@ def _parts(report: Report, failure: Failure, source: str | None, recording: Reco
     summary = escaped(" ".join(["The run failed", *filter(None, place)])[:400] + ".")
     if verified.runs:
         summary += f" The script below failed {verified.failed} of {verified.runs} runs in fresh processes."
+    if report.control is not None:
+        summary += f" It passes {escaped(report.control.change)} (control.py)."
     if report.cause is not None and not report.cause.is_users:
         summary += f"\n\n{escaped(report.cause.statement)[:_MAX_CAUSE]}"
     if source is not None:

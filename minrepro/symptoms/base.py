@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.writer import Writer
 from minrepro.model.failure import Failure
-from minrepro.model.masking import Mask
+from minrepro.model.masking import Mask, could_be
 from minrepro.model.program import Arg, Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Avoidance, Cause, Note, Report, Verified
@@ -61,6 +61,11 @@ class Symptom(abc.ABC):
     loses_values = False  # the process or the device takes the call's operands with it
     has_plain_call = True  # the user's call shows it on any values, and every time, so it can be varied
 
+    # On the source route:
+    source_route: ClassVar[Literal["by default", "on request", "never"]] = "by default"
+    has_control_in_source = True  # or else its script holds its own
+    is_judged_by_probe = False  # an assertion could be tripped by nonsense, so each smaller script is traced too
+
     # How its trials are run:
     passes = PASSES
     isolation = Isolation.WARM  # the cheapest that can show it
@@ -92,7 +97,7 @@ class Symptom(abc.ABC):
         return {}
 
     @classmethod
-    def shows_in_source(cls) -> bool:
+    def shows_by_itself(cls) -> bool:
         """Return whether the user's own script shows it by how it ends or by what it prints."""
         return True
 
@@ -130,6 +135,20 @@ class Symptom(abc.ABC):
     def presented(self, program: Program, framework: Framework) -> Program:
         """Return the program with what a recipient must set, and minrepro's workers have already."""
         return program
+
+    # Showing it in the user's own code
+
+    def hint_for_source(self, recording: Recording) -> str:
+        """Return what `around_source` must know of the run. A stopped reduction stores this, and no recording."""
+        return ""
+
+    def around_source(self, source: str, framework: Framework, hint: str) -> str:
+        """Return the code with whatever it takes to show the failure."""
+        return source
+
+    def is_same_finding(self, found: Failure) -> bool:
+        """Return whether the probe has blamed the same op in another script."""
+        return found.kind == self.failure.kind and could_be(self.failure.message, found.message)
 
     # Running its trials
 
@@ -247,4 +266,4 @@ class Symptom(abc.ABC):
         return self.last_resort()
 
     def last_resort(self) -> NextRun | str:
-        return NextRun("--source", "reduce the script itself")
+        return NextRun("--source", "reduce the whole script")

@@ -23,9 +23,10 @@ class Hang(Symptom):
     option = "hang"
     isolation = Isolation.FORK
     seconds_at_rest = 10.0
+    source_route = "never"
 
     @classmethod
-    def shows_in_source(cls) -> bool:
+    def shows_by_itself(cls) -> bool:
         return False
 
     @classmethod

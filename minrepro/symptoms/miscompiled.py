@@ -11,6 +11,7 @@ from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.families import family_of
 from minrepro.frameworks.writer import Writer
 from minrepro.model.details import WrongGraph
+from minrepro.model.failure import Failure
 from minrepro.model.plurals import counted
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
@@ -18,6 +19,7 @@ from minrepro.model.report import Cause, Note
 from minrepro.model.tensor import Tensor
 from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms import in_source
 from minrepro.symptoms.opinions import Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
@@ -39,6 +41,7 @@ class Miscompiled(OwnCheck):
     option = "compare"
     fault = "differs from the uncompiled one"
     own_message = r"compiled it is "
+    has_control_in_source = False
 
     @classmethod
     def is_asked_for(cls, options: Mapping[str, Any]) -> bool:
@@ -94,6 +97,13 @@ class Miscompiled(OwnCheck):
         else:  # in this form, a NaN on both sides passes
             test = f"not abs(got - want).max() > {check.tolerance} * (1 + abs(want).max())"
         return checks.compared_lines(writer, [widening, f"assert {test}, {_MESSAGE}"], has_reference)
+
+    def around_source(self, source: str, framework: Framework, hint: str) -> str:
+        checks = framework.checks
+        return in_source.compared(source, checks, ["got = run()", *checks.uncompiled], "", hint, _MESSAGE)
+
+    def is_same_finding(self, found: Failure) -> bool:
+        return found.kind == self.kind  # it names a graph, and that is what shrinks
 
     def admits(self, first: Program, case: Program) -> bool:
         """Refuse a case that gives new ties to an op such as max or sort.

@@ -10,9 +10,15 @@ from minrepro.frameworks.writer import Writer
 from minrepro.model.report import Cause, Note
 from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.reduce.source.changes import on_device
+from minrepro.reduce.source.tree import Tree
+from minrepro.symptoms import in_source
 from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 from minrepro.trials.outcome import Isolation
+
+_MESSAGE = 'f"the GPU gives {got}, the CPU {want}"'
+_DEVICE = "run_on"  # a name that the user's code is unlikely to have
 
 
 class Mismatch(OwnCheck):
@@ -22,6 +28,7 @@ class Mismatch(OwnCheck):
     option = "compare"
     fault = "differs from the CPU's"
     own_message = "the GPU gives "
+    has_control_in_source = False
 
     @classmethod
     def is_asked_for(cls, options: Mapping[str, Any]) -> bool:
@@ -60,7 +67,15 @@ class Mismatch(OwnCheck):
             test = f"{difference} <= {check.tolerance} * (1 + {writer.norm.format('want')})"
         else:
             test = f"{difference} == 0"
-        return writer.compared_lines(f'assert {test}, f"the GPU gives {{got}}, the CPU {{want}}"')
+        return writer.compared_lines(f"assert {test}, {_MESSAGE}")
+
+    def around_source(self, source: str, framework: Framework, hint: str) -> str:
+        checks = framework.checks
+        if checks.on_cpu is not None:
+            return in_source.compared(source, checks, ["got = run()", *checks.on_cpu], "", hint, _MESSAGE)
+        tree = Tree(source)
+        on_either = tree.edited(on_device(tree, _DEVICE))
+        return in_source.compared(on_either, checks, ['got, want = run("cuda"), run("cpu")'], _DEVICE, hint, _MESSAGE)
 
     def cause(self, opinions: Opinions) -> Cause:
         if misuse := opinions.as_misuse:

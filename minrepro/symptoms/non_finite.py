@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from minrepro.frameworks.base import Framework
 from minrepro.frameworks.writer import Writer
 from minrepro.model.program import Arg, Program
 from minrepro.model.report import Cause
 from minrepro.model.tensor import Tensor, Values
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.symptoms import in_source
 from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
@@ -64,6 +66,9 @@ class NonFinite(OwnCheck):
                 lambda value: f'assert {writer.all_finite.format(value)}, "{what} is not finite"'
             )
         return writer.checked_lines(lambda value: f'assert not {writer.any_nan.format(value)}, "{what} has a NaN"')
+
+    def around_source(self, source: str, framework: Framework, hint: str) -> str:
+        return in_source.with_assertion(source, framework.checks, "np.isfinite(x).all()", '"the result is not finite"')
 
     def with_sound_inputs(self, program: Program) -> Program:
         """Take out of the inputs the values that the check objects to.

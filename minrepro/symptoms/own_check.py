@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.model.details import WrongValue
+from minrepro.model.details import WrongGraph, WrongValue
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.recording import Recording
@@ -23,11 +23,12 @@ class OwnCheck(Symptom):
 
     checks_values = True
     has_plain_call = False
+    is_judged_by_probe = True
     fault: ClassVar[str]  # what is said of the result or the gradient
     own_message: ClassVar[str]  # a pattern for the assertion's message
 
     @classmethod
-    def shows_in_source(cls) -> bool:
+    def shows_by_itself(cls) -> bool:
         return False
 
     @classmethod
@@ -42,6 +43,11 @@ class OwnCheck(Symptom):
 
     def last_resort(self) -> NextRun | str:
         return "Next, make the script raise an error where the value goes wrong, and reduce that with --source."
+
+    def hint_for_source(self, recording: Recording) -> str:
+        """Return the tolerance, as the script is to spell it."""
+        details = recording.details
+        return str(details.check.tolerance if isinstance(details, WrongValue | WrongGraph) else 0)
 
     def title(self, shown: Failure) -> str:
         what = "gradient" if shown.phase == "backward" else "result"

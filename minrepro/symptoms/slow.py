@@ -20,7 +20,7 @@ from minrepro.model.script import Script
 from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.reduce.program import TIMED_PASSES
-from minrepro.symptoms import time_account
+from minrepro.symptoms import in_source, time_account
 from minrepro.symptoms.base import Preparation
 from minrepro.symptoms.own_check import OwnCheck
 from minrepro.symptoms.time_account import in_words
@@ -31,6 +31,7 @@ _MARGIN = 2  # a script is shrunk only while it is this far above the ratio, so 
 _CLEAR_RUNS = 4  # in a row, or the search would end on whichever case had a lucky timing
 _FAULT = f"is at least {RATIO} times slower than an equivalent spelling"
 _TIMES_PREFIX = "@times "  # before the line in which a trial prints both times, as JSON
+_PRINTS_TIMES = f'print("{_TIMES_PREFIX}" + str([slow_s, fast_s]), flush=True)'
 
 
 class Times(NamedTuple):
@@ -44,6 +45,11 @@ def _references(program: Program, framework: Framework) -> list[Variant]:
     """Return the variants to time against, the likeliest to be faster first: other operands, then other kernels."""
     variants = [each for each in framework.variants(program) if each.may_be_faster and each.reaches_first_call(program)]
     return sorted(variants, key=lambda variant: variant.is_same_call)
+
+
+def _assertion(variant_name: str) -> str:
+    message = f"it takes {{slow_s:.2g}} s, and {{fast_s:.2g}} s {variant_name}"
+    return f'assert slow_s < {RATIO} * fast_s, f"{message}"'
 
 
 def _timed_against(program: Program, variant: Variant) -> Program:
@@ -68,6 +74,9 @@ class Slow(OwnCheck):
     guess_isolation = Isolation.WARM  # they are many, run one by one, and harm no worker
     repeated_guesses = 0  # a time that is long only now and then is noise
     issue_type = "Performance"
+    source_route = "on request"  # where no call is slow by itself, the usual answer is that nothing is
+    has_control_in_source = False
+    is_judged_by_probe = False
 
     @classmethod
     def probe_options(cls, value: Any) -> ProbeOptions:
@@ -102,15 +111,28 @@ class Slow(OwnCheck):
         variant = next(named, None)
         if variant is None or writer.observe:
             return writer.plain_lines()
-        message = f"it takes {{slow_s:.2g}} s, and {{fast_s:.2g}} s {variant.name}"
-        assertion = f'assert slow_s < {RATIO} * fast_s, f"{message}"'
-        return [*framework.checks.timed_lines(writer, variant), *before_assertion, assertion]
+        return [*framework.checks.timed_lines(writer, variant), *before_assertion, _assertion(variant.name)]
 
     def check_lines(self, writer: Writer) -> list[str]:
         return self._lines(writer, ())
 
     def trial_lines(self, writer: Writer) -> list[str]:
-        return self._lines(writer, [f'print("{_TIMES_PREFIX}" + str([slow_s, fast_s]), flush=True)'])
+        return self._lines(writer, [_PRINTS_TIMES])
+
+    def hint_for_source(self, recording: Recording) -> str:
+        """Return the name and the line of the switch to time against, as JSON."""
+        framework = framework_named(recording.framework)
+        programs = (guess.program for guess in self.guesses(recording, framework))
+        variants = (variant for program in programs for variant in _references(program, framework))
+        switches = ([each.name, each.switch] for each in variants if each.switch and each.is_same_call)
+        return json.dumps(next(switches, ["as it is", "pass"]))
+
+    def around_source(self, source: str, framework: Framework, hint: str) -> str:
+        name, switch = json.loads(hint)
+        return in_source.timed(source, framework.checks, switch, [_PRINTS_TIMES, _assertion(name)])
+
+    def source_jobs(self, wanted: int | None) -> int | None:
+        return 1
 
     def scheduled(self, script: Script, program: Program) -> Script:
         return replace(script, runs_alone=True)

@@ -20,6 +20,9 @@ class JaxChecks(Checks):
     as_float64 = "np.float64({})"
     widened = "{}.astype(jnp.float32)"
     is_finite = "np.isfinite({})"
+    arrays_in = "[np.array(x, float) for x in jax.tree.leaves({}) if jnp.isdtype(jnp.result_type(x), 'numeric')]"
+    uncompiled = ("with jax.disable_jit():", "    want = run()")
+    on_cpu = ('with jax.default_device(jax.devices("cpu")[0]):', "    want = run()")
 
     def timed_lines(self, writer: Writer, variant: Variant) -> list[str]:
         lines = [*writer.setting_lines(), *writer.input_lines(), ""]

@@ -15,6 +15,10 @@ class TensorFlowChecks(Checks):
     as_float64 = "np.float64({})"
     widened = "tf.cast({}, tf.float32)"
     is_finite = "np.isfinite({})"
+    arrays_in = "[np.array(x, float) for x in tf.nest.flatten({}) if tf.is_tensor(x)]"
+    seeding = ("tf.keras.utils.set_random_seed(0)",)
+    uncompiled = ("tf.config.run_functions_eagerly(True)", "want = run()")
+    on_cpu = ('with tf.device("CPU"):', "    want = run()")
 
     def timed_lines(self, writer: Writer, variant: Variant) -> list[str]:
         on_gpu = writer.program.on_gpu

@@ -17,6 +17,9 @@ class TorchChecks(Checks):
 
     as_float64 = widened = "{}.double()"
     is_finite = "{}.isfinite()"
+    arrays_in = "[x.detach().double().cpu().numpy() for x in torch.utils._pytree.tree_leaves({}) if torch.is_tensor(x)]"
+    seeding = ("torch.manual_seed(0)",)
+    uncompiled = ('with torch.compiler.set_stance("force_eager"):', "    want = run()")
     times_one_thread = True
     least_seconds = 0.0005
 

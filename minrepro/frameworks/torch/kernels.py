@@ -14,6 +14,7 @@ from minrepro.model.program import Call, Program
 from minrepro.model.size_parameters import SizeParameters
 from minrepro.probe.layout import KERNEL_LAUNCH
 from minrepro.reduce.program.slots import GROUPINGS, slot_parameters
+from minrepro.reduce.source.snippets import smaller_versions
 
 _ACCESS = re.compile(r"[\w.]+\.(load|store|atomic_\w+)")
 _MOST_ACCESSES = 16
@@ -126,8 +127,6 @@ def _undefined(source: str) -> set[str]:
 
 
 def smaller_kernels(program: Program, index: int) -> Iterator[Program]:
-    from minrepro.reduce.source.snippets import smaller_versions  # libcst is slow to import
-
     call = program.calls[index]
     whole = str(call.get("source"))
     for source in itertools.chain(_single_accesses(whole), smaller_versions(whole)):

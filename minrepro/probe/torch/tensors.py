@@ -25,6 +25,7 @@ _serials = itertools.count(1)
 _storage_serials: dict[int, _StorageRef] = {}
 # A callback written in Python would swallow a KeyboardInterrupt that came while it ran.
 _dead: list[Any] = []
+_note_death = _dead.append  # one bound method for all references
 _adopted: dict[int, int] = {}
 making: list[Any] = [None]  # the template of the call whose results are being described
 
@@ -72,7 +73,7 @@ def _storage_serial(tensor: Any) -> int:
         skipped = _adopted.pop(storage.data_ptr(), 0) if _adopted else 0
         # A new result at such an address has only been given the memory of a skipped call's.
         serial = skipped if skipped and making[0] is None else next(_serials)
-        known = _StorageRef(storage, _dead.append)
+        known = _StorageRef(storage, _note_death)
         known.address, known.serial, known.maker = address, serial, making[0]
         _storage_serials[address] = known
     return known.serial

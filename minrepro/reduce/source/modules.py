@@ -10,6 +10,7 @@ import builtins
 import os
 import re
 import tokenize
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +19,10 @@ import libcst as cst
 from libcst.helpers import get_full_name_for_node
 from libcst.metadata import Assignment, MetadataWrapper, ScopeProvider
 
+from minrepro.reduce.source.concrete import ConcreteTree, Replacement, statements
 from minrepro.reduce.source.text import canonical, with_preamble
-from minrepro.reduce.source.tree import Replacement, Tree, statements
+
+_LARGEST_PROJECT = 400_000  # characters. More, outside the script's folder, is a library that is being worked on.
 
 
 @dataclass
@@ -43,10 +46,17 @@ def _bound_name(alias: cst.ImportAlias) -> str:
 
 
 class _Inliner:
-    def __init__(self, roots: Sequence[Path]) -> None:
+    def __init__(self, roots: Sequence[Path], texts: Mapping[Path, str]) -> None:
         self._roots = roots
+        self._texts = texts
         self._loaded: dict[Path, _Module] = {}
         self._meanings: dict[str, str] = dict.fromkeys(dir(builtins), "builtin")
+
+    def _text_of(self, path: Path) -> str:
+        if path.resolve() in self._texts:
+            return self._texts[path.resolve()]
+        with tokenize.open(path) as file:
+            return file.read()
 
     def _claim(self, module: _Module, name: str, meaning: str) -> str:
         unique = name
@@ -122,7 +132,7 @@ class _Inliner:
                 module.modules[ours] = found
         return lines
 
-    def _through_module(self, tree: Tree, node: cst.CSTNode, module: _Module) -> dict[cst.CSTNode, Replacement]:
+    def _through_module(self, tree: ConcreteTree, node: cst.CSTNode, module: _Module) -> dict[cst.CSTNode, Replacement]:
         """`package.module.name` becomes the name. A module that is used as a value becomes a namespace."""
         while isinstance(parent := tree.parents[node], cst.Attribute):
             if parent.attr.value in module.names:
@@ -134,8 +144,7 @@ class _Inliner:
         return {node: f"__import__('types').SimpleNamespace({members})"}
 
     def inline(self, module: _Module) -> list[cst.BaseStatement]:
-        with tokenize.open(module.path) as file:
-            tree = Tree(canonical(file.read()))
+        tree = ConcreteTree(canonical(self._text_of(module.path)))
         scopes = MetadataWrapper(tree.module, unsafe_skip_copy=True).resolve(ScopeProvider)
         top = scopes[tree.module]
         for assignment in sorted(top.assignments if top else (), key=lambda item: item.name):
@@ -163,7 +172,7 @@ class _Inliner:
             inlined += [*out, *own]  # type: ignore[misc]
         return inlined
 
-    def _renamed(self, tree: Tree, name: cst.Name, module: _Module) -> dict[cst.CSTNode, Replacement]:
+    def _renamed(self, tree: ConcreteTree, name: cst.Name, module: _Module) -> dict[cst.CSTNode, Replacement]:
         if name.value == "__name__" and module.name != "__main__":
             return {name: repr(module.name)}
         if name.value == "__file__" and module.folder != Path.cwd():
@@ -183,14 +192,28 @@ def _without_repeated_imports(source: str) -> str:
     return "\n".join(lines)
 
 
-def standalone(script: Path, arguments: Sequence[str], env: Mapping[str, str]) -> str:
-    path = (script / "__main__.py" if script.is_dir() else script).resolve()
-    # What PYTHONPATH names inside the working folder is the project's; the rest counts as installed.
+def import_root(path: Path) -> Path:
+    """Return the folder that must be on the path for this file to be imported."""
+    return next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+
+
+def _roots(script: Path, texts: Mapping[Path, str]) -> list[Path]:
+    """Return the folders whose modules are the project's. Any other module counts as installed."""
     listed = (Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry)
-    roots = [path.parent, *(root for root in listed if root.is_relative_to(Path.cwd()))]
-    if (path.parent / "__init__.py").exists() or path.name == "__main__.py":  # as `-m` runs it
+    roots = [script.parent, *(root for root in listed if root.is_relative_to(Path.cwd()))]
+    if (script.parent / "__init__.py").exists() or script.name == "__main__.py":  # as `-m` runs it
         roots.append(Path.cwd())
-    source = cst.Module(_Inliner(roots).inline(_Module("__main__", path))).code  # type: ignore[arg-type]
+    sizes: Counter[Path] = Counter()
+    for path, text in texts.items():
+        sizes[import_root(path)] += len(text)
+    return [*roots, *(root for root, size in sizes.items() if size <= _LARGEST_PROJECT)]
+
+
+def standalone(script: Path, arguments: Sequence[str], env: Mapping[str, str], texts: Mapping[Path, str]) -> str:
+    """Return the one file. `texts` are the modules as the run had loaded them, by their real paths."""
+    path = (script / "__main__.py" if script.is_dir() else script).resolve()
+    inliner = _Inliner(_roots(path, texts), texts)
+    source = cst.Module(inliner.inline(_Module("__main__", path))).code  # type: ignore[arg-type]
     preamble = []
     if env:
         preamble += ["import os", *(f"os.environ[{name!r}] = {value!r}" for name, value in env.items())]

@@ -1,116 +1,124 @@
-"""Learns from a run which lines ran and what each expression was worth, and proposes edits from that."""
+"""Learns from one run of a script which statements ran, where it failed, and what each expression was worth."""
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import libcst as cst
+from typing import NamedTuple
 
 from minrepro.probe import layout
-from minrepro.reduce.source.text import with_preamble
-from minrepro.reduce.source.tree import Edit, Tree
+from minrepro.reduce.source.text import is_import, with_preamble
+from minrepro.reduce.source.tree import Tree, code, expression, statements
 
-_OBSERVER = str(Path(layout.__file__).with_name("source_observer.py"))
-_COMPUTED = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.BinaryOperation, cst.IfExp, cst.Comparison)
-_Key = tuple[str, ...]
-
-
-class _Wrapper(cst.CSTTransformer):
-    def __init__(self, numbers: dict[cst.CSTNode, int]) -> None:
-        self._numbers = numbers
-
-    def on_leave(self, original_node: Any, updated_node: Any) -> Any:
-        if original_node not in self._numbers:
-            return updated_node
-        number = cst.Integer(str(self._numbers[original_node]))
-        return cst.Call(cst.Name("__observe__"), [cst.Arg(number), cst.Arg(updated_node)])
+_COMPUTED = (ast.Name, ast.Attribute, ast.Call, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.IfExp, ast.Compare)
+_COLLECTED = (ast.ListComp, ast.DictComp)
+_MARK = re.compile(r"\s*__observe__\.value\((\d+), None\)$")
 
 
-def _is_replaceable(tree: Tree, node: cst.CSTNode) -> bool:
-    """A function's name and a call whose result is dropped have no value worth standing in for."""
-    if not isinstance(node, _COMPUTED) or not tree.is_value(node):
+class Value(NamedTuple):
+    """The last value of an expression."""
+
+    kind: str  # equal for two arrays of one shape and dtype, and for two objects of one type
+    stand_in: str  # empty if it has none
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind.startswith("array")
+
+
+@dataclass
+class Seen:
+    """What a run has shown of the nodes of one Tree. With no arguments, nothing is known."""
+
+    values: dict[ast.AST, Value] = field(default_factory=dict)
+    ran: set[ast.AST] = field(default_factory=set)
+    failing: set[ast.AST] = field(default_factory=set)  # the statements of the traceback, and those around them
+    inner_calls: list[str] = field(default_factory=list)  # what a library was calling, in the framework's own terms
+
+    def never_ran(self, statement: ast.AST) -> bool:
+        return bool(self.ran) and statement not in self.ran
+
+
+def _is_observed(tree: Tree, node: ast.AST) -> bool:
+    """A function's name and an imported name have no value worth standing in for."""
+    if not isinstance(node, (*_COMPUTED, *_COLLECTED)) or not tree.is_value(node) or tree.is_imported(node):
         return False
     parent = tree.parents[node]
-    return not isinstance(parent, cst.Expr) and getattr(parent, "func", None) is not node
+    return not isinstance(parent, ast.Call) or parent.func is not node
 
 
-def _keys(tree: Tree, node: cst.CSTNode) -> tuple[_Key, _Key]:
-    """Return names for an expression that outlast edits around it: with its statement, and without."""
-    scopes = (above for above in tree.ancestors(node) if isinstance(above, cst.FunctionDef | cst.ClassDef))
-    loose = (*(scope.name.value for scope in scopes), tree.code(node))
-    statement = tree.enclosing(node, cst.SimpleStatementLine)
-    return (*loose, tree.code(statement) if statement else ""), loose
+def _is_marked(tree: Tree, node: ast.AST) -> bool:
+    is_declaration = isinstance(node, ast.Global | ast.Nonlocal) or is_import(node)
+    return isinstance(node, ast.stmt) and not is_declaration
 
 
-def _is_tensor(stand_in: str) -> bool:
-    return ".ones(" in stand_in or ".zeros(" in stand_in
+class _Instrumenter(ast.NodeTransformer):
+    """Changes a tree in place, so that it reports each statement before it runs and each value after."""
+
+    def __init__(self, tree: Tree) -> None:
+        chosen = (_is_observed(tree, node) or _is_marked(tree, node) for node in tree.nodes)
+        self._numbers = {node: number for number, (node, is_chosen) in enumerate(zip(tree.nodes, chosen)) if is_chosen}
+
+    def visit(self, node: ast.AST) -> ast.AST | list[ast.stmt]:
+        self.generic_visit(node)
+        if node not in self._numbers:
+            return node
+        if isinstance(node, ast.stmt):
+            return [*statements(f"__observe__.value({self._numbers[node]}, None)"), node]
+        assert isinstance(node, ast.expr)
+        return ast.Call(expression("__observe__.value"), [ast.Constant(self._numbers[node]), node], [])
 
 
-class StandIns:
-    """A stand-in for each expression: a literal, or a fresh tensor of the shape that it last had."""
-
-    def __init__(self) -> None:
-        self.last: dict[_Key, str] = {}
-        self.varying: set[_Key] = set()
-
-    def _stand_in(self, tree: Tree, node: cst.CSTNode) -> str:
-        if not _is_replaceable(tree, node):
-            return ""
-        exact, loose = _keys(tree, node)
-        return self.last.get(exact, self.last.get(loose, ""))
-
-    def replace(self, tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-        if text := self._stand_in(tree, node):
-            yield {node: text}
-
-    def pin_batches(self, tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-        """An argument whose shape changes between steps keeps its last, so that a late failure comes at once."""
-        is_argument = isinstance(node, cst.Name) and isinstance(tree.parents[node], cst.Arg)
-        if is_argument and _is_tensor(self._stand_in(tree, node)) and _keys(tree, node)[0] in self.varying:
-            yield from self.replace(tree, node)
-
-    def fold_settings(self, tree: Tree, node: cst.CSTNode) -> Iterator[Edit]:
-        """Replace all of `args.x` or `config.y` at once, which frees the parser that filled them."""
-        if node is not tree.module:
-            return
-        groups: dict[str, dict[cst.CSTNode, str]] = {}
-        for item in tree.find(cst.Attribute):
-            text = self._stand_in(tree, item)
-            if text and not _is_tensor(text) and _keys(tree, item)[1] not in self.varying:
-                groups.setdefault(tree.code(item.value).rpartition(".")[2], {})[item] = text
-        yield from groups.values()
+def instrumented(source: str, report: Path) -> str:
+    """Return a copy of the script that writes what it sees to the file `report`."""
+    tree = Tree(source)
+    _Instrumenter(tree).visit(tree.module)
+    body = tree.module.body
+    [guarded] = statements("try: pass\nexcept BaseException:\n __observe__.failed()\n raise")
+    assert isinstance(guarded, ast.Try)
+    if body and not is_import(body[-1]):
+        guarded.body, body[-1] = [body[-1]], guarded
+    runs_eagerly = bool({"torch", "compile"} <= {*tree.read_counts, *tree.imported.values()})
+    preamble = [
+        f"__import__('sys').path.append({layout.BOOT_FOLDER!r})",
+        "__observe__ = __import__('_minrepro_probe.source_observer', fromlist=['_'])"
+        f".Observer({str(report)!r}, {runs_eagerly})",
+    ]
+    return with_preamble(code(tree.module), preamble)
 
 
-class Observer:
-    """Runs a copy of the script that reports to a file, and reads that file."""
+def _statements_at(tree: Tree, ran_text: str, line_numbers: Iterable[int]) -> list[ast.AST]:
+    """Return the statements at some lines of the instrumented script. Each follows the line that marks it."""
+    lines = ran_text.splitlines()
+    found = []
+    for number in line_numbers:
+        marks = (_MARK.match(line) for line in reversed(lines[:number]))
+        if mark := next(filter(None, marks), None):
+            found.append(tree.nodes[int(mark[1])])
+    return found
 
-    def __init__(self, run: Callable[[str], object], report: Path) -> None:
-        self._run = run
-        self._report = report
 
-    def _facts(self, source: str, function: str) -> Iterator[tuple[int, str]]:
-        self._report.write_text("")
-        call = f"__import__('runpy').run_path({_OBSERVER!r})[{function!r}]({str(self._report)!r})"
-        self._run(with_preamble(source, [f"__observe__ = {call}"]))
-        with contextlib.suppress(OSError, ValueError), self._report.open() as file:  # a signal may cut the last line
-            for line in file:
-                number, text = json.loads(line)
-                yield number, text
+def _in_own_terms(tree: Tree, call: str) -> str:
+    return re.sub(layout.OBSERVED_VALUE.format(r"(\d+)"), lambda found: f"({code(tree.nodes[int(found[1])])})", call)
 
-    def lines(self, tree: Tree) -> set[int]:
-        return {line - 1 for line, _ in self._facts(tree.source, "watch_lines")}
 
-    def values(self, tree: Tree) -> StandIns:
-        nodes = [node for node in tree.sites if _is_replaceable(tree, node)]
-        keys = [_keys(tree, node) for node in nodes]
-        source = tree.module.visit(_Wrapper({node: number for number, node in enumerate(nodes)})).code
-        values = StandIns()
-        for number, text in self._facts(source, "watch_values"):
-            for key in keys[number]:
-                values.varying |= {key} if values.last.get(key, text) != text else set()
-                values.last[key] = text
-        return values
+def read_report(tree: Tree, report: Path, ran_text: str, failing_lines: Iterable[int]) -> Seen:
+    """Read what the instrumented copy of this tree has written. `failing_lines` are those of its traceback."""
+    seen = Seen()
+    with contextlib.suppress(OSError, ValueError), report.open() as file:  # a signal may cut the last line
+        for line in file:
+            number, kind, stand_in = json.loads(line)
+            if number < 0:
+                seen.inner_calls.append(_in_own_terms(tree, stand_in))
+            elif isinstance(tree.nodes[number], ast.stmt):
+                seen.ran.add(tree.nodes[number])
+            else:
+                seen.values[tree.nodes[number]] = Value(kind, stand_in)
+    for statement in _statements_at(tree, ran_text, failing_lines):
+        seen.failing.update([statement, *tree.ancestors(statement)])
+    return seen

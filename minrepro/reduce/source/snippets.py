@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
+import ast
 from collections.abc import Iterator
 
-import libcst as cst
-
 from minrepro.reduce.source import text
-from minrepro.reduce.source.deletions import drop_items, drop_statements, take_subexpressions
-from minrepro.reduce.source.inlining import hoist_blocks, inline_variables
+from minrepro.reduce.source.observe import Seen
+from minrepro.reduce.source.rules.deletions import drop_items, drop_statements
+from minrepro.reduce.source.rules.inlining import hoist_blocks, inline_variables
+from minrepro.reduce.source.rules.values import take_operands
 from minrepro.reduce.source.tree import Tree
 
-_RULES = (drop_statements, hoist_blocks, drop_items, take_subexpressions, inline_variables)
+_RULES = (drop_statements, hoist_blocks, drop_items, take_operands, inline_variables)
 
 
 def smaller_versions(source: str) -> Iterator[str]:
     """Yield each version that one edit makes, and in which every name still has a meaning."""
-    tree, unbound = Tree(text.canonical(source)), text.unbound_names(source)
+    tree = Tree(source)
+    unbound = text.unbound_names(source)
+    # Later statements come first: what they read can go once they have.
+    nodes = sorted(tree.nodes, key=lambda node: -node.lineno if isinstance(node, ast.stmt) else 0)
     for rule in _RULES:
-        for node in tree.sites:
-            with contextlib.suppress(cst.CSTValidationError, cst.ParserSyntaxError):
-                for edit in rule(tree, node):
-                    try:
-                        edited = text.canonical(text.without_orphans(tree.edited(edit), source))
-                    except Exception:  # libcst refuses an impossible tree with errors of several, unrelated types
-                        continue
-                    if text.unbound_names(edited) <= unbound:
-                        yield edited
+        for proposal in (each for node in nodes for each in rule(tree, node, Seen())):
+            try:
+                edited = text.without_orphans(tree.edited(proposal.edit), tree.read_counts)
+                is_whole = text.unbound_names(edited) <= unbound
+            except SyntaxError:
+                continue
+            if is_whole:
+                yield edited

@@ -1,40 +1,47 @@
-"""What can be said about a source text without running it: its one spelling, its size and its unbound names.
-
-This runs on every candidate, so it uses the interpreter's own parser, which is many times faster than libcst's.
-"""
+"""What can be said about a source text without running it: its one spelling, its size and its unbound names."""
 
 from __future__ import annotations
 
 import ast
 import builtins
+import math
 import symtable
+import sys
 import warnings
 from collections import Counter
 
-# The names by which fresh tensors are made.
-ARRAY_IMPORTS = {
+from minrepro.probe.layout import FRAMEWORKS
+
+# The names that stand-ins use.
+USUAL_IMPORTS = {
     "torch": "import torch",
+    "jax": "import jax",
     "jnp": "import jax.numpy as jnp",
     "tf": "import tensorflow as tf",
     "np": "import numpy as np",
+    "os": "import os",
+    "Path": "from pathlib import Path",
+    "SimpleNamespace": "from types import SimpleNamespace",
 }
+# What whoever reads a bug report has installed.
+PLAIN_PACKAGES = frozenset((*FRAMEWORKS, "keras", "numpy", *sys.stdlib_module_names))
 _PREDEFINED = frozenset((*dir(builtins), "__file__", "__builtins__", "__class__", "__annotations__"))
-# A literal is less than a fresh tensor, and that is less than a name, which needs code to define it.
-_FRESH_TENSOR = 2
+
+# How much a reader must take in. Any other node counts 1. A fresh tensor is more than a name, and less than a call.
+_STATEMENT, _FRESH_TENSOR, _OTHER_LIBRARY = 6, 3, 40
 _WEIGHTS: dict[type[ast.AST], int] = {
-    ast.ClassDef: 60,
-    ast.FunctionDef: 30,
-    ast.For: 30,
-    ast.arg: 10,
-    ast.Name: 3,
-    ast.Tuple: 3,
-    ast.Assign: 5,
-    ast.AugAssign: 5,
-    ast.Pass: 0,
+    ast.ClassDef: 30,
+    ast.FunctionDef: 10,
+    ast.For: 15,
+    ast.While: 15,
+    ast.Lambda: 3,
+    ast.arg: 3,
+    ast.Name: 2,
+    ast.Call: 2,
+    ast.Expr: 0,
     ast.Load: 0,
     ast.Store: 0,
 }
-Size = tuple[int, int, int]
 
 
 def parse(source: str) -> ast.Module:
@@ -59,26 +66,53 @@ def with_preamble(source: str, lines: list[str]) -> str:
     return "\n".join([*dict.fromkeys(future), *lines, *(line for line in own if line not in future)]) + "\n"
 
 
-def _is_fresh_tensor(node: ast.AST) -> bool:
+def is_import(node: ast.AST) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def origins(statement: ast.AST) -> dict[str, str]:
+    """Return what each name that an import binds stands for, as a dotted path."""
+    if isinstance(statement, ast.ImportFrom):
+        return {alias.asname or alias.name: f"{statement.module}.{alias.name}" for alias in statement.names}
+    if not isinstance(statement, ast.Import):
+        return {}
+    found = {}
+    for alias in statement.names:
+        package = alias.name.partition(".")[0]
+        found[alias.asname or package] = alias.name if alias.asname else package
+    return found
+
+
+def package_of(dotted: str) -> str:
+    return dotted.partition(".")[0]
+
+
+def is_fresh_tensor(node: ast.AST) -> bool:
+    """Return whether this is a plain stand-in, such as `torch.ones(2, 3)`."""
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
         return False
-    is_made = node.func.attr in ("ones", "zeros") or (node.func.attr == "to" and _is_fresh_tensor(node.func.value))
-    return is_made and all(part.id in ARRAY_IMPORTS for part in ast.walk(node) if isinstance(part, ast.Name))
+    is_made = node.func.attr in ("ones", "zeros") or (node.func.attr == "to" and is_fresh_tensor(node.func.value))
+    return is_made and all(part.id in USUAL_IMPORTS for part in ast.walk(node) if isinstance(part, ast.Name))
 
 
 def _weight(node: ast.AST) -> int:
-    if isinstance(node, ast.Import | ast.ImportFrom):
-        return 0
-    if _is_fresh_tensor(node):
-        return _FRESH_TENSOR
-    return _WEIGHTS.get(type(node), 1) + sum(map(_weight, ast.iter_child_nodes(node)))
+    if isinstance(node, ast.Call) and is_fresh_tensor(node):
+        return _FRESH_TENSOR + len(node.keywords)
+    own = _WEIGHTS.get(type(node), 1)
+    if isinstance(node, ast.stmt):
+        own += _STATEMENT
+    if not PLAIN_PACKAGES.issuperset(map(package_of, origins(node).values())):
+        own += _OTHER_LIBRARY
+    return own + sum(map(_weight, ast.iter_child_nodes(node)))
 
 
-def size(source: str) -> Size:
-    """Return the key that orders scripts: less syntax, then smaller numbers, then shorter text."""
+def size(source: str) -> float:
+    """Return the measure that orders scripts: their syntax, and the digits of their whole numbers."""
     module = parse(source)
     constants = (node.value for node in ast.walk(module) if isinstance(node, ast.Constant))
-    return _weight(module), sum(value for value in constants if type(value) is int), len(source)
+    numbers = [value for value in constants if type(value) is int and value > 1]
+    bits = 2 * sum(map(math.log2, set(numbers))) + sum(map(math.log2, numbers)) / 2
+    return _weight(module) + bits
 
 
 def unbound_names(source: str) -> set[str]:
@@ -97,35 +131,86 @@ def unbound_names(source: str) -> set[str]:
     return set() if " import *" in source else read - bound - _PREDEFINED
 
 
-def _reads(module: ast.Module) -> Counter[str]:
-    named = (node for node in ast.walk(module) if isinstance(node, ast.Name | ast.Attribute))
-    return Counter(_name(node) for node in named if isinstance(node.ctx, ast.Load))
-
-
 def _name(node: ast.AST) -> str:
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
 
 
-def _defined(statement: ast.AST) -> set[str]:
+def names_read(node: ast.AST) -> Counter[str]:
+    """Count the reads of variables and of attributes, by their names."""
+    named = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute))
+    return Counter(_name(part) for part in named if isinstance(part.ctx, ast.Load))
+
+
+def names_defined(statement: ast.AST) -> set[str]:
+    """Return the variables, or attributes of `self`, that a statement is there to define."""
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         return {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom):
-        return {alias.asname or alias.name.partition(".")[0] for alias in statement.names}
-    return {_name(target) for target in statement.targets} if isinstance(statement, ast.Assign) else set()
+    if not isinstance(statement, ast.Assign):
+        return set(origins(statement))
+    targets = [part for target in statement.targets for part in getattr(target, "elts", [target])]
+    are_own = all(isinstance(target, ast.Name) or ast.unparse(target).startswith("self.") for target in targets)
+    return set(map(_name, targets)) if are_own else set()
 
 
-def without_orphans(source: str, earlier: str) -> str:
-    """Return `source` less the definitions that were read in `earlier` and no longer are, and so on upstream."""
-    module, once_read = parse(source), set(_reads(parse(earlier)))
+def without_orphans(source: str, once_read: Counter[str]) -> str:
+    """Return the source without the definitions that were read once and no longer are, and so on upstream."""
+    module = parse(source)
     is_changed = True
     while is_changed:
-        orphans, is_changed = once_read - set(_reads(module)), False
+        is_changed = False
+        read = names_read(module)
         for node in ast.walk(module):
-            if isinstance(body := getattr(node, "body", None), list):
-                kept = [item for item in body if not (names := _defined(item)) or not names <= orphans]
-                is_changed |= len(kept) < len(body)
-                body[:] = kept or [ast.Pass()]
+            body = getattr(node, "body", None)
+            if not isinstance(body, list):
+                continue
+            kept = [statement for statement in body if not _is_orphan(statement, read, once_read)]
+            is_changed |= len(kept) < len(body)
+            body[:] = kept or [ast.Pass()]
     return ast.unparse(module) + "\n"
+
+
+def _is_orphan(statement: ast.stmt, read: Counter[str], once_read: Counter[str]) -> bool:
+    names = names_defined(statement)
+    if not any(once_read[name] for name in names):
+        return False
+    return not any(read[name] for name in names)
+
+
+def with_imports(source: str, missing: set[str]) -> str:
+    """Add the usual imports of some names. They go after the others, since a variable may have to be set first."""
+    body = parse(source).body
+    first_use = next((index for index, statement in enumerate(body) if missing & names_read(statement).keys()), 0)
+    place = max((index + 1 for index in range(first_use) if is_import(body[index])), default=0)
+    body[place:place] = parse("\n".join(USUAL_IMPORTS[name] for name in sorted(missing))).body
+    return ast.unparse(ast.Module(body, [])) + "\n"
+
+
+def completed(source: str, may_lack: frozenset[str] = frozenset()) -> str | None:
+    """Return the source with the imports that its stand-ins need, or None if it can be seen to be broken."""
+    try:
+        missing = unbound_names(source) - may_lack
+    except SyntaxError:
+        return None
+    if not missing <= USUAL_IMPORTS.keys():
+        return None
+    return with_imports(source, missing) if missing else source
+
+
+def after_imports(source: str) -> tuple[list[str], list[str]]:
+    """Return the lines up to the last of the top-level imports that come before any definition, and the rest."""
+    body = parse(source).body
+    end = 0
+    for index, statement in enumerate(body):
+        if is_import(statement):
+            end = index + 1
+        elif names_defined(statement):
+            break
+    head, rest = (ast.unparse(ast.Module(part, [])).splitlines() for part in (body[:end], body[end:]))
+    return head, rest
+
+
+def ends_on_expression(source: str) -> bool:
+    return isinstance(parse(source).body[-1], ast.Expr)
 
 
 def imported_modules(source: str) -> list[str]:

@@ -1,0 +1,53 @@
+"""What can be learnt about a verified script that is the user's own code."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from minrepro.engine.control import ControlScript
+from minrepro.engine.sources import Sources
+from minrepro.explain.explanation import Explanation
+from minrepro.model.report import Avoidance, Cause
+from minrepro.model.threads import Threads
+from minrepro.reduce.source.changes import Change, one_less
+from minrepro.reduce.source.subject import Source
+from minrepro.symptoms.base import Symptom
+from minrepro.symptoms.opinions import UNKNOWN, Opinions
+
+_MOST_TRIED = 6
+
+
+def _control_first(case: Source, subject: Sources) -> list[Change]:
+    others = [change for change in subject.changes(case) if not subject.control or change.name != subject.control.name]
+    return [*filter(None, [subject.control]), *others]
+
+
+def controls_of_source(case: Source, subject: Sources) -> Iterator[ControlScript]:
+    """Yield the script under the change that has guarded its reduction, and then under others."""
+    for change in [*_control_first(case, subject), *one_less(case.text)]:
+        if subject.outcome_if_passing(case, change) and (changed := subject.changed(case, change)):
+            yield ControlScript(change.name, subject.present(changed))
+
+
+def _cause(symptom: Symptom, change: str | None) -> Cause:
+    """Blame the user only on evidence. That a script passes with a change does not show its code to be wrong."""
+    cause = symptom.cause(Opinions(passes_changed=change))
+    if not cause.is_users and cause != UNKNOWN:
+        return cause
+    return Cause("unknown", f"It passes {change}, which does not show whose fault it is.") if change else UNKNOWN
+
+
+def explain_source(
+    case: Source, control: str | None, subject: Sources, symptom: Symptom, threads: Threads
+) -> Explanation:
+    """Return the cause, and each change that helps both the result and the slice at the user's own sizes."""
+
+    def helps(change: Change) -> bool:
+        return all(subject.outcome_if_passing(each, change) for each in (case, subject.start) if each)
+
+    changes = [change for change in _control_first(case, subject) if change.is_workaround][:_MOST_TRIED]
+    if not symptom.has_control_in_source:
+        changes = []
+    helping = [change for change, does in zip(changes, threads.map(helps, changes)) if does]
+    ways = tuple(Avoidance(f"the same code {change.name}", "workaround", change.code) for change in helping)
+    return Explanation(_cause(symptom, control), workarounds=ways)

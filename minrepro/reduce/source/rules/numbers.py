@@ -1,0 +1,31 @@
+"""The rule that lowers whole numbers: sizes, counts and steps."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from minrepro.reduce.source.observe import Seen
+from minrepro.reduce.source.rules.proposal import EVEN, LIKELY, REMOTE, UNLIKELY, Proposal
+from minrepro.reduce.source.tree import Tree
+
+
+def _lower(value: int) -> dict[int, float]:
+    """Return the numbers to try, with their chances. Once most sizes are 2, most layers can be bypassed."""
+    chances = {value // 2: UNLIKELY, value // 16: UNLIKELY, 1: UNLIKELY if value > 2 else EVEN, 2: LIKELY}
+    return {lower: chance for lower, chance in chances.items() if 0 < lower < value}
+
+
+def lower_numbers(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
+    """Lower equal numbers together, since they are often one size, and then each alone."""
+    if node is tree.module:
+        equal: dict[int, list[ast.AST]] = {}
+        for constant in tree.find(ast.Constant):
+            if type(constant.value) is int:
+                equal.setdefault(constant.value, []).append(constant)
+        for value, constants in equal.items():
+            for lower, chance in _lower(value).items():
+                yield Proposal(dict.fromkeys(constants, str(lower)), chance, f"{value} to {lower}")
+    elif isinstance(node, ast.Constant) and type(node.value) is int:
+        for lower in {1, 2} & _lower(node.value).keys():
+            yield Proposal({node: str(lower)}, REMOTE, f"{node.value} to {lower}")
