@@ -85,7 +85,7 @@ class Job:
         self._witness = Witness(command.argv, PASSED_ON)
         self._started = time.monotonic()
         self._process = self._start(command, stdout)
-        self._witness.guard([self._process.pid])
+        self._witness.guard([self._process.pid], with_descendants=bool(self._hang_limit))
         self._forwarding = threads.start(forwarder.serve, self._process, self._started, self._witness)
         self._relay.start(threads)
         self._stall: Stall | None = None
@@ -153,7 +153,7 @@ class Job:
             if time.monotonic() > next_look:
                 next_look = time.monotonic() + _LOOK_INTERVAL_S
                 if self._hang_limit:  # a rank in a collective would outlast its launcher for ever
-                    self._witness.guard([member.pid for member in self._members()])
+                    self._witness.guard([member.pid for member in self._members()], with_descendants=True)
                 if failure := outlived_failure(self._journal, self._process.pid):
                     self._notify(f"The script {failure} but has not exited. It is left running, and the error is kept.")
                     return self._run(1)

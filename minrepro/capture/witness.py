@@ -45,9 +45,9 @@ class Witness:
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(f"{line}\n".encode())
 
-    def guard(self, pids: Collection[int]) -> None:
+    def guard(self, pids: Collection[int], with_descendants: bool) -> None:
         """Name the processes that are to be killed if minrepro is."""
-        self._say(" ".join(["guard", *map(str, pids)]))
+        self._say(" ".join(["guard-families" if with_descendants else "guard", *map(str, pids)]))
 
     def new_signals(self) -> set[int]:
         """Return the signals that have reached the witness since the last call."""

@@ -211,15 +211,21 @@ class Journal:
         self._write(line)
         if not template.listed:
             template.listed = True
-            if self._distinct_bytes < DISTINCT_BYTES:
-                self._distinct_bytes += len(line)
-                with open(self.path(layout.DISTINCT), "ab") as file:
-                    file.write(line)
+            self._add_to_distinct(line)
         return serial
+
+    def _add_to_distinct(self, line: bytes) -> None:
+        if self._distinct_bytes < DISTINCT_BYTES:
+            self._distinct_bytes += len(line)
+            with open(self.path(layout.DISTINCT), "ab") as file:
+                file.write(line)
 
     def end(self, serial: int, call: Template, outputs: Template | None = None, storages: Sequence[int] = ()) -> None:
         call.successes += 1
-        self._write(b'["d",%d,%a]\t%b\n' % (serial, list(storages), outputs.text if outputs else b"[]"))
+        line = b'["d",%d,%a]\t%b\n' % (serial, list(storages), outputs.text if outputs else b"[]")
+        self._write(line)
+        if call.successes == 1:
+            self._add_to_distinct(line)
         if self.after_call is not None:
             self.after_call(serial)
 

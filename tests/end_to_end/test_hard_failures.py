@@ -50,7 +50,7 @@ def test_a_second_run_saves_the_values_that_a_crash_took(tmp_path):
         "        return ctypes.string_at(0) if 4711 in x.numpy() else x\n"
     )
     source = "import numpy, torch, lookup\nopen('runs', 'a').write('x')\nlookup.Kernel.apply(torch.from_numpy(numpy.arange(4700, 4712)))"
-    first = run_source(tmp_path, source, env={"PYTHONPATH": str(site)}, out="first")
+    first = run_source(tmp_path, source, "--no-source", env={"PYTHONPATH": str(site)}, out="first")
     assert (tmp_path / "runs").read_text() == "x"
     assert first.report["verdict"] == "not-reproduced"
     assert "--rerun" in first.notes()
@@ -72,7 +72,7 @@ def test_an_issue_is_worth_filing_when_nothing_reproduces(tmp_path):
         "        return x\n"
     )
     source = "import torch, leaky\nx = torch.ones(6, 10)\nwhile True: leaky.Kernel.apply(x).sum().requires_grad_().backward()"
-    done = run_source(tmp_path, source, env={"PYTHONPATH": str(site)})
+    done = run_source(tmp_path, source, "--no-source", env={"PYTHONPATH": str(site)})
     issue = (done.out / "issue.md").read_text()
     assert done.status == 1
     assert "leaky.Kernel.apply(float32[6, 10])" in issue
