@@ -92,7 +92,7 @@ def _of_exception(process: Process, ending: ErrorEnding, processes: list[Process
     ]
     link = next((link for link in chain if is_sticky(link["message"])), (from_framework or chain)[0])
     failure = Failure("exception", *unwrapped(link["type"], link["message"]), location=link["location"])
-    in_framework = bool(from_framework) or is_sticky(link["message"])
+    in_framework = bool(from_framework) or link["is_over_framework"] or is_sticky(link["message"])
     return Blame(process, failure, ended, in_framework=in_framework)
 
 

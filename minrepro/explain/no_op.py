@@ -11,7 +11,7 @@ def what_happened(recording: Recording) -> Note:
     failure = recording.failure
     where = f" at {failure.location}" if failure.location else ""
     title = recording.mask.title(failure.title)
-    text = f"The framework raised this{where}, with no op behind it that a script could replay: {title}"
+    text = f"A library raised this{where}, with no op behind it that a script could replay: {title}"
     return Note(text, "no-script")
 
 

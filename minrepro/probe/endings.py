@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from types import FrameType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import IO, Any, Callable
 
 from . import layout
@@ -49,9 +49,22 @@ def _error_among(*args: Any, **kwargs: Any) -> BaseException | None:
     return next((item for item in (*args, *kwargs.values()) if isinstance(item, BaseException)), None)
 
 
+def _uses_a_framework(frame: FrameType) -> bool:
+    modules = (value for value in list(frame.f_globals.values()) if type(value) is ModuleType)
+    return any(module.__name__.partition(".")[0] in layout.FRAMEWORKS for module in modules)
+
+
+def _is_from_library_over_framework(frames: list[FrameType]) -> bool:
+    """Return whether the innermost frame belongs to an installed library that is built on a framework, as Flax is."""
+    packages = [installed_package(frame.f_code.co_filename) for frame in frames]
+    own = [frame for frame, package in zip(frames, packages) if package and package == packages[-1]]
+    return any(map(_uses_a_framework, own))
+
+
 def _describe(error: BaseException) -> ErrorLink:
     hide_probe(error)
-    lines = [(frame.f_code.co_filename, number) for frame, number in frames_of(error.__traceback__)]
+    frames = frames_of(error.__traceback__)
+    lines = [(frame.f_code.co_filename, number) for frame, number in frames]
     users = [line for line in lines if is_users(line[0])]
     mark = mark_of(error)
     return {
@@ -61,6 +74,7 @@ def _describe(error: BaseException) -> ErrorLink:
         "serial": mark.serial if mark is not None and mark.pid == os.getpid() else None,
         "location": format_line(users[-1] if users else None),
         "raised_in": installed_package(lines[-1][0]) if lines else None,
+        "is_over_framework": _is_from_library_over_framework([frame for frame, _ in frames]),
     }
 
 
@@ -157,6 +171,7 @@ class _Endings:
                 "serial": serial,
                 "location": None,
                 "raised_in": None,
+                "is_over_framework": False,
             }
             self._write("exited", [link])
 

@@ -186,6 +186,7 @@ class ErrorLink(TypedDict):
     serial: int | None  # of the call that raised it
     location: str | None
     raised_in: str | None  # the installed package of the innermost frame
+    is_over_framework: bool  # that package is built on a framework
 
 
 # Why an error is taken for the process's failure, from the weakest evidence to the strongest.

@@ -1,6 +1,5 @@
 """Failures that belong to what stands around ops, very long steps, and errors with no op at all."""
 
-import shlex
 import shutil
 import textwrap
 
@@ -190,15 +189,12 @@ def test_a_kernel_that_does_not_compile(device, tmp_path):
 @pytest.mark.parametrize(
     ("name", "line"), [("tracer_in_if", 7), ("loader_collate", 10), ("keras_loss_rank", 6), ("dataset_batch", 12)]
 )
-def test_an_error_with_no_op_gets_its_line_and_a_command_that_reduces_it(name, line, tmp_path):
+def test_an_error_with_no_op_gets_its_line_and_a_slice(name, line, tmp_path):
     shutil.copy(REACH / f"{name}.py", tmp_path / "my job.py")
     done = minrepro("run", "my job.py", cwd=tmp_path)
-    assert (done.status, done.report["cause"]["kind"]) == (1, "usage")
-    assert f"raised this at my job.py:{line}," in done.notes() and "Tried" not in done.notes()
-    program, command, *words = shlex.split(done.notes().partition("run: ")[2].splitlines()[0])
-    again = minrepro(command, *words, cwd=tmp_path, out="source")
-    assert (program, again.report["verdict"]) == ("minrepro", "reproduced")
-    assert again.report["reduced"]["lines"] <= 12
+    assert (done.report["verdict"], done.report["route"]) == ("reproduced", "source")
+    assert done.report["failure"]["location"] == f"my job.py:{line}"
+    assert done.report["reduced"]["lines"] <= 12
 
 
 @slow

@@ -95,7 +95,7 @@ def neighbour():
 @pytest.mark.parametrize("framework", UNREPRODUCIBLE)
 def test_a_failure_that_does_not_reproduce_leaves_a_neighbour_unharmed(framework, tmp_path):
     with neighbour() as seen:
-        done = run_source(tmp_path, UNREPRODUCIBLE[framework])
+        done = run_source(tmp_path, UNREPRODUCIBLE[framework], "--no-source")
     print(seen)
     assert done.report["verdict"] == "not-reproduced"
     assert seen["free"] - seen["least"] < seen["free"] / 10 + (2 << 30)

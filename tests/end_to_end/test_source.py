@@ -57,7 +57,7 @@ def test_local_modules_become_one_file_that_does_the_same(tmp_path, monkeypatch)
     }
     write(tmp_path, files)
     monkeypatch.chdir(tmp_path / "project")
-    (tmp_path / "one.py").write_text(standalone(tmp_path / "project/train.py", ["--lr", "3"], {}))
+    (tmp_path / "one.py").write_text(standalone(tmp_path / "project/train.py", ["--lr", "3"], {}, {}))
     expected, got = python("train.py", "--lr", "3", cwd="."), python("-I", "one.py", cwd=tmp_path)
     assert expected.returncode == 0, expected.stderr
     assert got.stdout == expected.stdout, got.stderr

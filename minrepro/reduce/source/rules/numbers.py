@@ -6,14 +6,17 @@ import ast
 from collections.abc import Iterator
 
 from minrepro.reduce.source.observe import Seen
-from minrepro.reduce.source.rules.proposal import EVEN, LIKELY, REMOTE, UNLIKELY, Proposal
+from minrepro.reduce.source.rules.proposal import LIKELY, REMOTE, UNLIKELY, Proposal
 from minrepro.reduce.source.tree import Tree
+
+# A size of 1 broadcasts, and compilers treat it as a constant. That is often another bug with the same words.
+_LEAST = 2
 
 
 def _lower(value: int) -> dict[int, float]:
     """Return the numbers to try, with their chances. Once most sizes are 2, most layers can be bypassed."""
-    chances = {value // 2: UNLIKELY, value // 16: UNLIKELY, 1: UNLIKELY if value > 2 else EVEN, 2: LIKELY}
-    return {lower: chance for lower, chance in chances.items() if 0 < lower < value}
+    chances = {value // 2: UNLIKELY, value // 16: UNLIKELY, _LEAST: LIKELY}
+    return {lower: chance for lower, chance in chances.items() if _LEAST <= lower < value}
 
 
 def lower_numbers(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
@@ -26,6 +29,5 @@ def lower_numbers(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
         for value, constants in equal.items():
             for lower, chance in _lower(value).items():
                 yield Proposal(dict.fromkeys(constants, str(lower)), chance, f"{value} to {lower}")
-    elif isinstance(node, ast.Constant) and type(node.value) is int:
-        for lower in {1, 2} & _lower(node.value).keys():
-            yield Proposal({node: str(lower)}, REMOTE, f"{node.value} to {lower}")
+    elif isinstance(node, ast.Constant) and type(node.value) is int and node.value > _LEAST:
+        yield Proposal({node: str(_LEAST)}, REMOTE, f"{node.value} alone")
