@@ -31,6 +31,7 @@ from minrepro.probe import layout
 from minrepro.probe.layout import FRAMEWORKS
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms import symptom_of
+from minrepro.symptoms.base import NextRun
 from minrepro.trials.sandbox import choose_sandbox
 
 if TYPE_CHECKING:
@@ -195,12 +196,14 @@ class _Runs:
             report = report.with_findings(*watched.when_absent(environments))
         return report
 
-    @staticmethod
-    def _without_op(blame: Blame, run: Run) -> Report:
+    def _without_op(self, blame: Blame, run: Run) -> Report:
         """Return the report for a failure of which no recording could be made."""
         is_attached = (run.journal / layout.ATTACHED).exists()
         text = symptom_of(blame.failure).without_op() if is_attached else _not_attached(run.journal)
         report = Report("not-reproduced", blame.failure, findings=(Note(text),))
+        if blame.failure.location and not self._session.options.no_source:
+            step = NextRun("--source", "reduce your own code all the same")
+            report = report.with_findings(notes.next_step(step, self._session.command_with))
         if error := survived_error(run):
             report = report.with_findings(notes.survived(error))
         if blame.process is not None:

@@ -31,10 +31,10 @@ _VARIABLE = re.compile(
     r"0x[0-9a-fA-F]+|(?<![\w.])(?:(?:[\w.+-]{0,100}/){2,}|\.\.\./)[\w.+-]+"
     r"|(?<![A-Za-z_\d])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:x\d+)*"
 )
-# What an error calls the user's function, its parameter, or a size that a compiler has left open.
+# What an error calls the user's function, its parameter, a node of their graph, or a size that a compiler has left open.
 _USERS_NAMES = re.compile(
     r"(?:\* t|T)he input carry (?:component )?\S+(?= has)|(?<=do not match)(?:; and|[.;])$|(?<=to the function )'.*?'"
-    r"| with pytree key path \S+"
+    r"| with pytree key path \S+|(?<=node )`[^`]+`(?= with op)"
     r"|(?<![\w./])(?:[su]|tmp_?\w*?|x|(?:in_|out_)+ptr|buf)\d+\b"
 )
 # Which of two ranks notices first is chance.

@@ -64,6 +64,7 @@ OUT_OF_MEMORY = re.compile(
     r"out of memory|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED|OUT_OF_MEMORY|OOM when|can't allocate", re.I
 )
 OBSERVED_PREFIX = "@observed "
+LAYER_INPUT = "layer input"  # the kind of an observer's line that says what a layer was called with
 OBSERVED_VALUE = "__value_{}__"  # in an inner call, the expression of the script that has this number
 # What the controller asks of a fork parent.
 FORK_PLAIN, FORK_SPARE, LOAD_CPU_COMPILER, LOAD_GPU_COMPILER = b"w", b"s", b"c", b"g"

@@ -12,6 +12,8 @@ import sys
 from typing import Any
 
 from .inner_calls import inner_calls
+from .layer_calls import LayerCalls
+from .layout import LAYER_INPUT
 from .stand_ins import Speller, unseen_by_torch
 
 _MAX_STAND_IN = 200
@@ -34,16 +36,19 @@ class Observer:
 
     def __init__(self, path: str, runs_eagerly: bool) -> None:
         self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-        self._latest: dict[int, tuple[str, str]] = {}
+        self._latest: dict[tuple[int, bool], tuple[str, str]] = {}
         self._counts: dict[int, int] = {}
         self._values: dict[int, Any] = {}
+        self._makers: dict[int, int] = {}  # by the id of a value, the first expression that had it
+        self._layer_calls = LayerCalls(self._called)
         if runs_eagerly:  # PyTorch's compiler would take long, and show no value
             with contextlib.suppress(Exception):
                 __import__("torch").compiler.set_stance("force_eager")
 
     def _report(self, number: int, kind: str, text: str) -> None:
-        if self._latest.get(number) != (kind, text):
-            self._latest[number] = (kind, text)
+        key = (number, kind == LAYER_INPUT)
+        if self._latest.get(key) != (kind, text):
+            self._latest[key] = (kind, text)
             os.write(self._descriptor, json.dumps([number, kind, text]).encode() + b"\n")
 
     def _describe(self, number: int, value: Any) -> None:
@@ -51,12 +56,22 @@ class Observer:
             text = Speller().text(value) or ""
             self._report(number, _kind(value), text if len(text) <= _MAX_STAND_IN else "")
 
+    def _called(self, layer: Any, arguments: Any) -> None:
+        """Report the input of a layer that one of the script's expressions has made."""
+        if not _is_compiling() and arguments and id(layer) in self._makers:
+            with unseen_by_torch():
+                if text := Speller().text(arguments[0]):
+                    self._report(self._makers[id(layer)], LAYER_INPUT, text)
+
     def value(self, number: int, value: Any) -> Any:
         if not _is_compiling():
             self._values[number] = value
             self._counts[number] = self._counts.get(number, 0) + 1
             if self._counts[number] <= _MAX_REPORTS:
                 self._describe(number, value)
+                if callable(value):
+                    self._makers.setdefault(id(value), number)
+                    self._layer_calls.notice(value)
         return value
 
     def failed(self) -> None:

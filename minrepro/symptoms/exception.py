@@ -38,6 +38,8 @@ class Raised(Symptom):
         self._codes = error_codes(failure.message)
         if failure.is_reported_late:
             self.loses_values = True
+        if failure.phase in ("trace", "compile"):  # no kernel has run, so there is no race to lose
+            self.repeated_guesses = 0
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:

@@ -193,7 +193,7 @@ def test_an_error_with_no_op_gets_its_line_and_a_slice(name, line, tmp_path):
     shutil.copy(REACH / f"{name}.py", tmp_path / "my job.py")
     done = minrepro("run", "my job.py", cwd=tmp_path)
     assert (done.report["verdict"], done.report["route"]) == ("reproduced", "source")
-    assert done.report["failure"]["location"] == f"my job.py:{line}"
+    assert done.report["incident"]["location"] == f"my job.py:{line}"
     assert done.report["reduced"]["lines"] <= 12
 
 

@@ -211,16 +211,16 @@ def test_a_failure_that_needs_two_ranks_keeps_them(work, env):
     source = """
         import torch, torch.distributed as dist, checks
         dist.init_process_group("gloo")
-        total = torch.ones(1)
-        dist.all_reduce(total)
         print("unused")
-        checks.fold(torch.ones(3), groups=dist.get_world_size(), strict=True)
+        checks.agree(dist.get_rank())
     """
     (work / "train.py").write_text(textwrap.dedent(source))
+    agree = "\ndef agree(rank):\n    assert torch.distributed.get_world_size() < 2, 'ranks disagree'\n"
+    (work.parent / "site-packages/checks.py").write_text("import torch" + agree)
     env = {**env, "GLOO_SOCKET_IFNAME": "lo"}
     done = minrepro("run", "--", "torchrun", "--standalone", "--nproc-per-node", "2", "train.py", cwd=work, env=env)
     assert (done.status, done.report["route"]) == (0, "source"), done.stdout
-    assert "does not fold" in python("repro.py", cwd=done.out, env=env).stderr
+    assert "ranks disagree" in python("repro.py", cwd=done.out, env=env).stderr
     assert "unused" not in done.code
 
 

@@ -38,6 +38,7 @@ class Seen:
     values: dict[ast.AST, Value] = field(default_factory=dict)
     ran: set[ast.AST] = field(default_factory=set)
     failing: set[ast.AST] = field(default_factory=set)  # the statements of the traceback, and those around them
+    layer_inputs: dict[ast.AST, str] = field(default_factory=dict)  # a stand-in, by the call that makes the layer
     inner_calls: list[str] = field(default_factory=list)  # what a library was calling, in the framework's own terms
 
     def never_ran(self, statement: ast.AST) -> bool:
@@ -49,7 +50,8 @@ def _is_observed(tree: Tree, node: ast.AST) -> bool:
     if not isinstance(node, (*_COMPUTED, *_COLLECTED)) or not tree.is_value(node) or tree.is_imported(node):
         return False
     parent = tree.parents[node]
-    return not isinstance(parent, ast.Call) or parent.func is not node
+    is_callee = isinstance(parent, ast.Call) and parent.func is node
+    return not is_callee or isinstance(node, ast.Call)
 
 
 def _is_marked(tree: Tree, node: ast.AST) -> bool:
@@ -115,6 +117,8 @@ def read_report(tree: Tree, report: Path, ran_text: str, failing_lines: Iterable
             number, kind, stand_in = json.loads(line)
             if number < 0:
                 seen.inner_calls.append(_in_own_terms(tree, stand_in))
+            elif kind == layout.LAYER_INPUT:
+                seen.layer_inputs[tree.nodes[number]] = stand_in
             elif isinstance(tree.nodes[number], ast.stmt):
                 seen.ran.add(tree.nodes[number])
             else:

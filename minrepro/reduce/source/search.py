@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from minrepro.reduce.source import text
 from minrepro.reduce.source.derivatives import Linearity
+from minrepro.reduce.source.groups import RANK_NAMES
 from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules import RULES
 from minrepro.reduce.source.rules.proposal import SURE
@@ -181,9 +182,17 @@ def _give_second_chances(problem: SourceProblem) -> None:
             record.factor = _SECOND_CHANCE
 
 
+def _drop_launcher(problem: SourceProblem) -> None:
+    """Run a script of several ranks as one process, once it no longer asks which rank it is."""
+    best = problem.best
+    if best.world_size and text.unbound_names(best.text).isdisjoint(RANK_NAMES):
+        problem.consider(replace(best, world_size=0))
+
+
 def edit_source(problem: SourceProblem) -> None:
     _give_second_chances(problem)
     while True:
+        _drop_launcher(problem)
         before = problem.best
         problem.subject.prepare(before)
         round_ = _Round(problem)

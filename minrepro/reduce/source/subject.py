@@ -75,7 +75,7 @@ class SourceSubject(Subject[Source]):
         return all(has_result for name, has_result in now.items() if name in self._returning)
 
     def size(self, case: Source) -> tuple[int, ...]:
-        return round(100 * text.size(case.text)), case.may_run_on, case.reads_working_folder
+        return round(100 * text.size(case.text)), case.world_size, case.may_run_on, case.reads_working_folder
 
 
 SourceProblem = Problem[Source, SourceSubject]

@@ -17,6 +17,7 @@ RULES: tuple[Rule, ...] = (
     signatures.pass_inner_value,
     classes.flatten_classes,
     classes.use_one_layer,
+    classes.feed_one_layer,
     libraries.use_framework_names,
     libraries.use_inner_calls,
     libraries.merge_imports,

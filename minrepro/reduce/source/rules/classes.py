@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules.inlining import bindings, calls_of
-from minrepro.reduce.source.rules.proposal import UNLIKELY, Proposal
+from minrepro.reduce.source.rules.proposal import EVEN, UNLIKELY, Proposal
+from minrepro.reduce.source.text import is_fresh_tensor
 from minrepro.reduce.source.tree import Replacement, Tree, code, parameters, rewritten
 
 _CALL_METHODS = ("forward", "__call__", "call")
@@ -56,13 +57,31 @@ def flatten_classes(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]
     yield Proposal({**edit, node: functions, statement: [*setup, rewritten(statement, edit)]}, 1.5 * UNLIKELY)
 
 
+def _with_known_values(tree: Tree, node: ast.AST, seen: Seen) -> ast.AST:
+    """Return an expression that needs no variable of its scope, as far as those have stand-ins."""
+    known = {name: seen.values[name].stand_in for name in tree.find(ast.Name, node) if name in seen.values}
+    return rewritten(node, {name: text for name, text in known.items() if text})
+
+
+def feed_one_layer(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
+    """Make one layer in place of a model, and give it a tensor of the shape that it got inside the model."""
+    if node not in seen.layer_inputs:
+        return
+    fresh = [call for call in tree.find(ast.Call) if is_fresh_tensor(call) and call in seen.values]
+    inputs = [call for call in fresh if seen.values[call].stand_in == seen.layer_inputs[node]]
+    called = list(seen.layer_inputs)
+    inner = called[called.index(node) + 1 :] if inputs else []
+    for layer in inner:
+        edit: dict[ast.AST, Replacement] = dict.fromkeys(inputs, seen.layer_inputs[layer])
+        edit[node] = _with_known_values(tree, layer, seen)
+        yield Proposal(edit, EVEN / len(inner), code(layer))
+
+
 def use_one_layer(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
     """Make one of a model's layers in place of the model."""
     if not isinstance(node, ast.ClassDef) or not (constructor := _methods(node).get("__init__")):
         return
     layers = [line for line in tree.find(ast.Assign, constructor) if isinstance(line.value, ast.Call)]
-    known = {name: seen.values[name].stand_in for name in tree.find(ast.Name, constructor) if name in seen.values}
     for line in layers:
-        layer = rewritten(line.value, {name: text for name, text in known.items() if text})
-        edit = dict.fromkeys(calls_of(tree, node.name), layer)
+        edit = dict.fromkeys(calls_of(tree, node.name), _with_known_values(tree, line.value, seen))
         yield Proposal({**edit, node: None}, 2 * UNLIKELY / len(layers), code(line.targets[0]))

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Mapping
 
 from minrepro.reduce.source import text
-from minrepro.reduce.source.tree import Replacement, Tree, code, variables
+from minrepro.reduce.source.tree import Replacement, Tree, code, rewritten, statements, variables
 
 
 def _statement_with(tree: Tree, line: str) -> ast.stmt | None:
@@ -14,10 +14,19 @@ def _statement_with(tree: Tree, line: str) -> ast.stmt | None:
     return next(starting_so, None)
 
 
-def _stand_ins_for(statement: ast.stmt, stand_ins: Mapping[str, str]) -> dict[str, str]:
-    targets = getattr(statement, "targets", None) or [getattr(statement, "target", ast.Pass())]
-    names = sorted(name for target in targets for name in variables(target, ast.Store))
-    return {name: stand_ins[name] for name in names if name in stand_ins}
+def _bound_by(statement: ast.stmt) -> set[str]:
+    """Return the variables that a statement binds itself, and not in a block inside it."""
+    targets = [*getattr(statement, "targets", ()), getattr(statement, "target", None)]
+    targets += [item.optional_vars for item in getattr(statement, "items", ())]
+    return {name for target in targets if target is not None for name in variables(target, ast.Store)}
+
+
+def _read_by(statement: ast.stmt) -> set[str]:
+    """Return the variables that a statement reads itself, and not in a block inside it."""
+    if not hasattr(statement, "body"):
+        return variables(statement, ast.Load)
+    header = [getattr(statement, "iter", None), getattr(statement, "test", None), *getattr(statement, "items", ())]
+    return {name for part in header if part is not None for name in variables(part, ast.Load)}
 
 
 def without_line(source: str, line: str, stand_ins: Mapping[str, str]) -> str | None:
@@ -29,19 +38,19 @@ def without_line(source: str, line: str, stand_ins: Mapping[str, str]) -> str | 
     broken = _statement_with(tree, line)
     if broken is None:
         return None
-    edit: dict[ast.AST, Replacement] = {}
+    supplies: dict[ast.stmt, list[ast.stmt]] = {}  # what takes the place of each statement that goes
     lost: set[str] = set()
     own = [each for each in tree.find(ast.stmt) if tree.scope_of(each) is tree.scope_of(broken)]
     for statement in own[own.index(broken) :]:
-        header = getattr(statement, "iter", None) if hasattr(statement, "body") else statement
-        if statement is not broken and (header is None or lost.isdisjoint(variables(header, ast.Load))):
+        if statement is not broken and lost.isdisjoint(_read_by(statement)):
             lost -= text.names_defined(statement)
             continue
-        supplied = _stand_ins_for(statement, stand_ins)
-        lines = [f"{name} = {stand_in}" for name, stand_in in supplied.items()]
-        if isinstance(statement, ast.For | ast.With):
-            lines += map(code, statement.body)
-        edit[statement] = "\n".join(lines)
-        lost = (lost | text.names_defined(statement)) - supplied.keys()
+        supplied = _bound_by(statement) & stand_ins.keys()
+        supplies[statement] = statements("\n".join(f"{name} = {stand_ins[name]}" for name in sorted(supplied)))
+        lost = (lost | text.names_defined(statement) | _bound_by(statement)) - supplied
+    edit: dict[ast.AST, Replacement] = {}
+    for statement, lines in reversed(supplies.items()):
+        body = rewritten(statement, edit).body if isinstance(statement, ast.For | ast.With) else []
+        edit[statement] = [*lines, *(each for each in body if not isinstance(each, ast.Pass))]
     repaired = text.without_orphans(tree.edited(edit), tree.read_counts)
     return text.completed(repaired, frozenset(text.unbound_names(source) | lost))
