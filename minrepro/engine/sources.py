@@ -20,6 +20,7 @@ from minrepro.reduce.source import observe, text
 from minrepro.reduce.source.changes import Change, changes_for
 from minrepro.reduce.source.groups import with_launcher, with_socketless_group
 from minrepro.reduce.source.polish import polished
+from minrepro.reduce.source.rules.numbers import lower_numbers
 from minrepro.reduce.source.search import PASSES
 from minrepro.reduce.source.slicing.repairs import without_line
 from minrepro.reduce.source.slicing.slices import Start
@@ -93,6 +94,8 @@ class Sources(SourceSubject):
     def __init__(self, setting: Setting, symptom: Symptom, trials: Trials, start: Source | None = None) -> None:
         super().__init__(start or Source(""))
         self.start = start
+        if symptom.keeps_sizes_in_source:
+            self.rules = tuple(rule for rule in self.rules if rule is not lower_numbers)
         self.control: Change | None = None  # under which every accepted case has passed, since it was found
         self._setting = setting
         self._symptom = symptom

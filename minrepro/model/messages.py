@@ -31,7 +31,7 @@ _VARIABLE = re.compile(
     r"0x[0-9a-fA-F]+|(?<![\w.])(?:(?:[\w.+-]{0,100}/){2,}|\.\.\./)[\w.+-]+"
     r"|(?<![A-Za-z_\d])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:x\d+)*"
 )
-# What an error calls the user's function, its parameter, a node of their graph, or a size that a compiler has left open.
+# What an error calls the user's function, parameter or graph node, or a size that a compiler has left open.
 _USERS_NAMES = re.compile(
     r"(?:\* t|T)he input carry (?:component )?\S+(?= has)|(?<=do not match)(?:; and|[.;])$|(?<=to the function )'.*?'"
     r"| with pytree key path \S+|(?<=node )`[^`]+`(?= with op)"

@@ -64,6 +64,7 @@ class Symptom(abc.ABC):
     # On the source route:
     source_route: ClassVar[Literal["by default", "on request", "never"]] = "by default"
     has_control_in_source = True  # or else its script holds its own
+    keeps_sizes_in_source = False  # or else its numbers are lowered
     is_judged_by_probe = False  # an assertion could be tripped by nonsense, so each smaller script is traced too
 
     # How its trials are run:

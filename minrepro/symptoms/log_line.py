@@ -9,10 +9,12 @@ from minrepro.model.failure import Failure
 from minrepro.model.masking import could_be
 from minrepro.model.messages import core_sentence, matching_line, without_log_prefix
 from minrepro.probe.protocol import ProbeOptions
+from minrepro.reduce.program import PASSES_BUT_SIZES
 from minrepro.symptoms.base import Symptom
 from minrepro.trials.outcome import Isolation, Outcome
 
 _LINES_COMPARED = 2000  # each costs several regular expressions
+_STATES_A_DURATION = re.compile(r"\b(taking|took|takes|than|after|exceed\w*)\W{1,4}[\d.]+ ?(m?s|sec\w*|min\w*)\b")
 
 
 class LogLine(Symptom):
@@ -44,3 +46,15 @@ class LogLine(Symptom):
             return None
         line = self._line_in(outcome.output)
         return None if line is None else Failure("match", "", line, pattern=self.failure.pattern)
+
+
+class Alarm(LogLine):
+    """A line that says that something takes long. At the least size that sets it off, it would show only by chance."""
+
+    option = None
+    passes = PASSES_BUT_SIZES
+    keeps_sizes_in_source = True
+
+    @classmethod
+    def covers(cls, failure: Failure) -> bool:
+        return super().covers(failure) and _STATES_A_DURATION.search(failure.message) is not None

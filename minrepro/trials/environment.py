@@ -12,10 +12,13 @@ from minrepro.probe import layout
 ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 SHARING = {**ON_DEMAND, "JAX_ENABLE_COMPILATION_CACHE": "false", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
+# With these, a trial would join the job's own process group. Whoever gets the script does not have them.
+_OF_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
 
 def own_environment() -> dict[str, str]:
     """Return the user's variables, less those that would attach a probe or overwrite the job's logs."""
-    variables = layout.without_outputs(os.environ)
+    variables = layout.without_outputs({name: value for name, value in os.environ.items() if name not in _OF_LAUNCHER})
     variables.pop(layout.JOURNAL_VARIABLE, None)
     return variables
 

@@ -45,6 +45,12 @@ SIZE_KEEPING_PASSES: tuple[Callable[[ProgramProblem], None], ...] = (
     tensors.drop_gradients,
     settings.drop_variables,
 )
+# For a failure that fades as its sizes shrink.
+PASSES_BUT_SIZES = tuple(
+    each
+    for each in PASSES
+    if each not in (axes.cap_axes, axes.shrink_axes, arguments.apply_op_rules, arguments.simplify_literals)
+)
 # Those that are worth their trials where each is timed, and runs alone.
 TIMED_PASSES: tuple[Callable[[ProgramProblem], None], ...] = (
     axes.halve_axes,

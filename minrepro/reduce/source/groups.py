@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from minrepro.reduce.source.text import after_imports, completed, with_preamble
 from minrepro.reduce.source.tree import Tree, code, last_name
 
 RANK_NAMES = ("rank", "store")  # the text of a script with several ranks may read these
+_MEETING_PLACE = re.compile(r"(store|init_method)=(?!None)")
 _FAKE_IMPORT = "from torch.testing._internal.distributed.fake_pg import FakeStore"
 
 
@@ -20,6 +22,12 @@ def _with_rendezvous(text: str, arguments: str, backend: str | None = None) -> s
         own_backend = [code(each) for each in (*call.args[:1], *named)]
         edit[call] = f"{code(call.func)}({', '.join([*([backend] if backend else own_backend), arguments])})"
     return tree.edited(edit) if edit else None
+
+
+def relies_on_launcher(text: str) -> bool:
+    """Return whether the script starts a process group without saying how its members meet."""
+    lines = (line for line in text.splitlines() if "init_process_group(" in line)
+    return not all("rank=" in line and "world_size=" in line and _MEETING_PLACE.search(line) for line in lines)
 
 
 def as_group_of_one(text: str) -> str:

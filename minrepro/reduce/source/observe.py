@@ -30,6 +30,10 @@ class Value(NamedTuple):
     def is_array(self) -> bool:
         return self.kind.startswith("array")
 
+    @property
+    def is_scalar(self) -> bool:
+        return self.is_array and self.kind.endswith(("()", "([])"))
+
 
 @dataclass
 class Seen:

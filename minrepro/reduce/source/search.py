@@ -17,7 +17,6 @@ from minrepro.reduce.source import text
 from minrepro.reduce.source.derivatives import Linearity
 from minrepro.reduce.source.groups import RANK_NAMES
 from minrepro.reduce.source.observe import Seen
-from minrepro.reduce.source.rules import RULES
 from minrepro.reduce.source.rules.proposal import SURE
 from minrepro.reduce.source.subject import Key, Record, Source, SourceProblem
 from minrepro.reduce.source.tree import Edit, code, last_name
@@ -28,6 +27,7 @@ _WORTH_OF_A_SECOND = 0.3  # a trial must be expected to gain this much for each 
 _LEAST_WORTH = 0.05
 _SECOND_CHANCE = 0.3  # of an edit that has failed, as a share of its first
 _MUCH_SMALLER = 0.8
+_LARGE_GAIN = 8  # about a short statement
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class _Round:
         linearity = Linearity(tree)
         counts: Counter[tuple[str, ...]] = Counter()
         for node in tree.nodes:
-            proposals = [(rule, each) for rule in RULES for each in rule(tree, node, seen) if each.chance and each.edit]
+            offered = ((rule, each) for rule in self._subject.rules for each in rule(tree, node, seen))
+            proposals = [(rule, each) for rule, each in offered if each.chance and each.edit]
             proposals = [(rule, each) for rule, each in proposals if linearity.is_kept_by(each.edit)]
             scope = tree.enclosing(node, ast.FunctionDef)
             place = (_outline(scope), _outline(tree.statement_of(node)), _outline(node)) if proposals else ()
@@ -94,23 +95,28 @@ class _Round:
         candidate = self.candidate([edit])
         return 0 if candidate is None else self._size - text.size(candidate.text)
 
-    def _options(self) -> list[_Option]:
-        """Return the options that are worth a trial, the best first. A gain is measured anew only if it matters."""
+    def _options(self, trusts_old_gains: bool) -> list[_Option]:
+        """Return the options that are worth a trial, the best first."""
         least_worth = max(_WORTH_OF_A_SECOND * self._subject.trial_seconds, _LEAST_WORTH)
         options = []
         for key, edit, prior in self._proposals:
             record = self._records.setdefault(key, Record())
             if record.factor == 0:
                 continue
-            if record.measured_at != self._size:
+            if record.measured_at != self._size and not (trusts_old_gains and record.measured_at):
                 record.gain, record.measured_at = self._gain(edit), self._size
             touched = frozenset(part for node in edit for part in ast.walk(node) if hasattr(part, "lineno"))
             options.append(_Option(key, edit, min(prior * record.factor, SURE), record.gain, touched | edit.keys()))
         return sorted((option for option in options if option.worth >= least_worth), key=lambda each: -each.worth)
 
     def batches(self) -> list[list[_Option]]:
-        """Return the options for each trial of a round. No two touch the same node, so that all can be merged."""
-        waiting = self._options()
+        """Return the options for each trial of a round. No two touch the same node, so that all can be merged.
+
+        Measuring each gain anew takes as long as several trials, so that is done only when the old ones offer nothing.
+        """
+        return self._batches(self._options(trusts_old_gains=True)) or self._batches(self._options(False))
+
+    def _batches(self, waiting: list[_Option]) -> list[list[_Option]]:
         taken: set[ast.AST] = set()
         batches: list[list[_Option]] = []
         while len(batches) < _TRIALS_IN_A_ROUND and (batch := self._next_batch(waiting, taken)):
@@ -128,6 +134,9 @@ class _Round:
                 continue
             joint = self.candidate([each.edit for each in (*batch, option)])
             joint_gain = 0 if joint is None else self._size - text.size(joint.text)
+            if not batch:
+                record = self._records[option.key]
+                record.gain, record.measured_at = joint_gain, self._size
             if joint_chance * joint_gain > chance * gain:
                 batch.append(option)
                 taken |= option.touched
@@ -174,10 +183,10 @@ def _play(round_: _Round, problem: SourceProblem) -> bool:
 
 
 def _give_second_chances(problem: SourceProblem) -> None:
-    """An edit that has lost the failure may keep it in a much smaller script, and a deletion in any smaller one."""
+    """An edit that has lost the failure may keep it in a much smaller script, and a large one in any smaller."""
     size = text.size(problem.best.text)
-    for key, record in problem.subject.records.items():
-        share = 1 if key[0] == "drop_statements" else _MUCH_SMALLER
+    for record in problem.subject.records.values():
+        share = 1 if record.gain >= _LARGE_GAIN else _MUCH_SMALLER
         if record.factor < _SECOND_CHANCE and size < share * record.lost_at:
             record.factor = _SECOND_CHANCE
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from minrepro.reduce.problem import Problem
 from minrepro.reduce.source import text
-from minrepro.reduce.source.groups import RANK_NAMES
+from minrepro.reduce.source.groups import RANK_NAMES, relies_on_launcher
 from minrepro.reduce.source.observe import Seen
+from minrepro.reduce.source.rules import RULES
 from minrepro.reduce.source.tree import Tree
 from minrepro.reduce.subject import Subject
 
@@ -51,10 +52,12 @@ class SourceSubject(Subject[Source]):
     """The cases that come from one start. The engine adds how to run them."""
 
     trial_seconds = 0.0  # about what one takes
+    rules = RULES
 
     def __init__(self, start: Source) -> None:
         given = RANK_NAMES if start.world_size else ()
         self.may_lack = frozenset((*text.unbound_names(start.text), *given))  # the failure may be an unbound name
+        self._relies_on_launcher = relies_on_launcher(start.text)
         self.records: dict[Key, Record] = {}
         returning = _functions_that_return(text.parse(start.text))
         self._returning = {name for name, has_result in returning.items() if has_result}
@@ -70,7 +73,9 @@ class SourceSubject(Subject[Source]):
         """Start the runs that follow if this case is accepted."""
 
     def keeps_form(self, case: Source) -> bool:
-        """Return whether each function that had a result still has one. Without it, a failure would be nonsense."""
+        """Return whether the script still makes sense: functions have their results, and groups a way to meet."""
+        if relies_on_launcher(case.text) and not self._relies_on_launcher:
+            return False
         now = _functions_that_return(text.parse(case.text))
         return all(has_result for name, has_result in now.items() if name in self._returning)
 

@@ -8,6 +8,7 @@ RULES: tuple[Rule, ...] = (
     deletions.drop_items,
     deletions.drop_clauses,
     values.take_operands,
+    values.sum_operands,
     values.use_stand_ins,
     inlining.hoist_blocks,
     inlining.inline_variables,

@@ -90,6 +90,12 @@ def drop_items(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
                 yield Proposal({key: None, value: None}, EVEN, code(key))
 
 
+def _is_read(tree: Tree, target: ast.expr) -> bool:
+    """Return whether a variable or an attribute that this target assigns is read anywhere."""
+    names = [target.attr] if isinstance(target, ast.Attribute) else variables(target, ast.Store)
+    return any(tree.read_counts[name] for name in names)
+
+
 def _about_assignment(tree: Tree, node: ast.Assign) -> Iterator[Proposal]:
     target, value = node.targets[0], node.value
     names = variables(target, ast.Store)
@@ -98,16 +104,16 @@ def _about_assignment(tree: Tree, node: ast.Assign) -> Iterator[Proposal]:
     if names and not is_read_later:
         is_read_at_all = any(tree.read_counts[name] for name in names)
         yield Proposal({node: ast.Expr(value)}, EVEN if is_read_at_all else SURE, "target")
-    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
-        for left, right in zip(target.elts, value.elts):
-            if not any(tree.read_counts[name] for name in variables(left, ast.Store)):
-                yield Proposal({left: None, right: None}, SURE, code(left))
-    if isinstance(target, ast.Tuple):
-        read = [each for each in target.elts if any(tree.read_counts[name] for name in variables(each, ast.Store))]
-        if len(read) == 1:
-            position = target.elts.index(read[0])
-            item = code(value.elts[position]) if isinstance(value, ast.Tuple) else f"({code(value)})[{position}]"
-            yield Proposal({node: f"{code(read[0])} = {item}"}, LIKELY, "one item")
+    if not isinstance(target, ast.Tuple):
+        return
+    read = [each for each in target.elts if _is_read(tree, each)]
+    if len(read) == 1:
+        position = target.elts.index(read[0])
+        item = code(value.elts[position]) if isinstance(value, ast.Tuple) else f"({code(value)})[{position}]"
+        yield Proposal({node: f"{code(read[0])} = {item}"}, LIKELY, "one item")
+    elif isinstance(value, ast.Tuple):
+        unread = ((left, right) for left, right in zip(target.elts, value.elts) if left not in read)
+        yield from (Proposal({left: None, right: None}, SURE, code(left)) for left, right in unread)
 
 
 def drop_clauses(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:

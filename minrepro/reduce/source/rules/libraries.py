@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator
 
 from minrepro.reduce.source.observe import Seen
@@ -18,6 +19,11 @@ _JAX_HOMES = {
     "jax.nn": {"relu", "gelu", "silu", "swish", "sigmoid", "softmax", "log_softmax", "softplus", "one_hot", "tanh"},
 }
 _FEW_USES = 3
+# Importing its package is enough to reach each of these. A trial cannot tell, since its fork parent has imported more.
+_LOADED_WITH_PACKAGE = re.compile(
+    r"\w+|torch\.(nn(\.functional|\.parallel|\.utils)?|optim|func|export|distributed|autograd|utils\.data)"
+    r"|jax\.(numpy|lax|nn|random|sharding|tree|tree_util)|(tensorflow\.)?keras(\.\w+)?"
+)
 
 
 def use_framework_names(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
@@ -46,11 +52,10 @@ def merge_imports(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
         package = package_of(path)
         reads = tree.reads(name, [tree.module])
         known_as = next((other for other, its in tree.imported.items() if its == package), None)
-        if known_as and name != known_as and package in PLAIN_PACKAGES and 0 < len(reads) <= _FEW_USES:
+        is_member = isinstance(node, ast.ImportFrom) and _LOADED_WITH_PACKAGE.fullmatch(node.module or "")
+        is_reachable = package in PLAIN_PACKAGES and (is_member or _LOADED_WITH_PACKAGE.fullmatch(path))
+        if known_as and name != known_as and is_reachable and 0 < len(reads) <= _FEW_USES:
             assert isinstance(node, ast.Import | ast.ImportFrom)
             alias = next(each for each in node.names if name in (each.asname, each.name))
             spelt = dict.fromkeys(reads, known_as + path.removeprefix(package))
-            is_private_path = path.count(".") > 2
-            yield Proposal(
-                {**spelt, alias if len(node.names) > 1 else node: None}, EVEN if is_private_path else SURE, name
-            )
+            yield Proposal({**spelt, alias if len(node.names) > 1 else node: None}, SURE, name)

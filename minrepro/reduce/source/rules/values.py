@@ -82,6 +82,20 @@ def take_operands(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
             yield Proposal({node: part}, EVEN, f"starred {last_name(part)}")
 
 
+def sum_operands(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
+    """Replace a loss by the sum of something that it is computed from."""
+    whole = seen.values.get(node)
+    if whole is None or not whole.is_scalar or is_fresh_tensor(node):
+        return
+    parts = _operands(tree, node)
+    parts += [inner for part in parts for inner in _operands(tree, part)]
+    for part in parts:
+        value = seen.values.get(part)
+        if value is not None and value.is_array and not value.is_scalar and "float" in value.kind:
+            total = f"tf.reduce_sum({code(part)})" if value.stand_in.startswith("tf.") else f"({code(part)}).sum()"
+            yield Proposal({node: total}, EVEN, last_name(part))
+
+
 def _reads_parameter(tree: Tree, node: ast.AST) -> bool:
     """Return whether the value comes from a function's arguments, which a transform may be following."""
     names = (name for name in tree.find(ast.Name, node) if name.id not in tree.imported)
