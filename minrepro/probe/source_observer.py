@@ -39,7 +39,7 @@ class Observer:
         self._latest: dict[tuple[int, bool], tuple[str, str]] = {}
         self._counts: dict[int, int] = {}
         self._values: dict[int, Any] = {}
-        self._makers: dict[int, int] = {}  # by the id of a value, the first expression that had it
+        self._makers: dict[int, int] = {}  # by the id of a value, the first call that returned it
         self._layer_calls = LayerCalls(self._called)
         if runs_eagerly:  # PyTorch's compiler would take long, and show no value
             with contextlib.suppress(Exception):
@@ -69,10 +69,14 @@ class Observer:
             self._counts[number] = self._counts.get(number, 0) + 1
             if self._counts[number] <= _MAX_REPORTS:
                 self._describe(number, value)
-                if callable(value):
-                    self._makers.setdefault(id(value), number)
-                    self._layer_calls.notice(value)
         return value
+
+    def result(self, number: int, value: Any) -> Any:
+        """Do as `value` does for what a call has returned, which may be a new layer."""
+        if not _is_compiling() and callable(value):
+            self._makers.setdefault(id(value), number)
+            self._layer_calls.notice(value)
+        return self.value(number, value)
 
     def failed(self) -> None:
         """Report the last value of each expression, and the calls into the framework that a library was making."""
@@ -85,4 +89,5 @@ class Observer:
                 self._report(-1 - number, "inner call", text)
 
 
-Observer.value.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow must call it, and not convert it
+for _method in (Observer.value, Observer.result):
+    _method.autograph_info__ = None  # type: ignore[union-attr]  # TensorFlow must call it, and not convert it

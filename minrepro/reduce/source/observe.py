@@ -77,7 +77,8 @@ class _Instrumenter(ast.NodeTransformer):
         if isinstance(node, ast.stmt):
             return [*statements(f"__observe__.value({self._numbers[node]}, None)"), node]
         assert isinstance(node, ast.expr)
-        return ast.Call(expression("__observe__.value"), [ast.Constant(self._numbers[node]), node], [])
+        method = "result" if isinstance(node, ast.Call) else "value"
+        return ast.Call(expression(f"__observe__.{method}"), [ast.Constant(self._numbers[node]), node], [])
 
 
 def instrumented(source: str, report: Path) -> str:
