@@ -114,6 +114,7 @@ class _SourceRoute:
             with_check=with_check,
             stand_ins=job.stand_ins,
             switches=[switched(name, line) for name, line in job.switches.items()],
+            is_in_op=job.is_in_op,
             is_same_finding=self._is_same_finding if symptom.is_judged_by_probe else None,
         )
 

@@ -56,6 +56,7 @@ class SourceJob:
     stand_ins: dict[str, str] = field(default_factory=dict)  # for the variables of the run
     own_packages: tuple[str, ...] = ()
     switches: dict[str, str] = field(default_factory=dict)  # by its name, the line of each variant that has one
+    is_in_op: bool = False  # one of the framework's ops has failed
     check_hint: str = ""  # what the symptom must know to write its assertion
     probe_options: dict[str, Any] = field(default_factory=dict)
     may_take_long: bool = True  # the whole script is among the starts
@@ -132,6 +133,7 @@ def _with_recording(job: SourceJob, recording: Recording) -> SourceJob:
         peak_bytes=recording.peak_bytes,
         gpu_uuid=recording.gpu_uuid,
         switches=_switches(recording),
+        is_in_op=recording.culprit is not None,
         check_hint=symptom_of(job.failure).hint_for_source(recording),
     )
 

@@ -131,7 +131,7 @@ def find_failing(
                     return _found(guess, oracle)
                 tried.setdefault(guess.description, outcome)
                 was_refused |= outcome.cut_off == "neighbours"
-                if outcome.passed:
+                if outcome.passed and outcome.seconds <= oracle.symptom.longest_repeated_seconds:
                     passing.setdefault(oracle.subject.render(guess.program).digest, guess)
             if is_needless():
                 return NotFound(tried)

@@ -17,13 +17,14 @@ from minrepro.model.report import Size
 from minrepro.model.script import Script
 from minrepro.probe import layout
 from minrepro.reduce.source import observe, text
-from minrepro.reduce.source.changes import Change, changes_for
+from minrepro.reduce.source.changes import Change, bypasses, changes_for
 from minrepro.reduce.source.groups import with_launcher, with_socketless_group
 from minrepro.reduce.source.polish import polished
 from minrepro.reduce.source.rules.numbers import lower_numbers
 from minrepro.reduce.source.search import PASSES
 from minrepro.reduce.source.slicing.repairs import without_line
 from minrepro.reduce.source.slicing.slices import Start
+from minrepro.reduce.source.stacks import library_functions
 from minrepro.reduce.source.subject import Source, SourceSubject
 from minrepro.reduce.source.tree import Tree
 from minrepro.symptoms.base import Symptom
@@ -80,6 +81,7 @@ class Setting:
     with_check: Callable[[str], str]  # adds the assertion of a failure that raises nothing
     stand_ins: Mapping[str, str]  # for the variables of the user's run
     switches: Sequence[Change] = ()
+    is_in_op: bool = False  # one of the framework's ops has failed, and no check of a library
     is_same_finding: Callable[[Script], bool] | None = None  # asks the probe about a failure that raises nothing
 
 
@@ -94,6 +96,8 @@ class Sources(SourceSubject):
     def __init__(self, setting: Setting, symptom: Symptom, trials: Trials, start: Source | None = None) -> None:
         super().__init__(start or Source(""))
         self.start = start
+        if setting.like.on_gpu:  # such a machine has cores to spare, and each trial waits for the device
+            self.trials_in_a_round *= 2
         if symptom.keeps_sizes_in_source:
             self.rules = tuple(rule for rule in self.rules if rule is not lower_numbers)
         self.control: Change | None = None  # under which every accepted case has passed, since it was found
@@ -101,15 +105,17 @@ class Sources(SourceSubject):
         self._symptom = symptom
         self._trials = trials
         self._seconds: dict[str, float] = {}  # of the trials of each text that have shown the failure
+        self._stacks: dict[str, frozenset[tuple[str, str]]] = {}  # of the same trials
         self._control_seconds = 0.0
         self._size_without_control = math.inf
         self._observations: dict[Source, Future[tuple[Tree, observe.Seen]]] = {}
+        self._control_runs: dict[Source, Future[Outcome | None]] = {}
         self._report_numbers = itertools.count()
         self._lock = threading.Lock()
 
     def starting_from(self, guess: Guess[Source], isolation: Isolation) -> Sources:
         subject = Sources(self._setting, self._symptom, self._trials, guess.program)
-        subject._seconds = self._seconds
+        subject._seconds, subject._stacks = self._seconds, self._stacks
         # A compiler's cache makes some trials far quicker than others, so a short limit must not be lowered.
         subject.speeds_up = self._seconds.get(guess.program.text, 0) > _LONG_TRIAL_S
         return subject
@@ -162,7 +168,11 @@ class Sources(SourceSubject):
         return outcome if outcome.passed and not self._symptom.shown_by(outcome) else None
 
     def _look_for_control(self, case: Source) -> None:
-        changes = self.changes(case)
+        self._try_as_control(case, self.changes(case))
+        if self.control is None:
+            self._try_as_control(case, bypasses(*self.observation(case)))
+
+    def _try_as_control(self, case: Source, changes: Sequence[Change]) -> None:
         width = self._trials.runner.jobs
         for first in range(0, len(changes), width):
             tried = changes[first : first + width]
@@ -187,14 +197,29 @@ class Sources(SourceSubject):
         return super().keeps_form(case) and (self.control is None or self.control.applies_to(case.text))
 
     def _keeps_control(self, case: Source) -> bool:
-        return self.control is None or self.outcome_if_passing(case, self.control) is not None
+        return self.control is None or self._controlling(case, self.control).result() is not None
+
+    def _controlling(self, case: Source, control: Change) -> Future[Outcome | None]:
+        with self._lock:
+            if case not in self._control_runs:
+                self._control_runs[case] = self._trials.threads.start(self.outcome_if_passing, case, control)
+            return self._control_runs[case]
 
     def admits(self, case: Source) -> bool:
         """Run the control first where it is far quicker, as it is without a compiler. Most bad edits break both."""
         return 2 * self._control_seconds >= self.trial_seconds or self._keeps_control(case)
 
+    def _keeps_stack(self, case: Source) -> bool:
+        """Return whether a failure that no control vouches for still comes through the same library functions."""
+        is_vouched_for = self._setting.is_in_op or (self.control is not None and self.control.tests_failing_call)
+        if is_vouched_for or self.start is None:
+            return True
+        return self._stacks.get(self.start.text, frozenset()) <= self._stacks.get(case.text, frozenset())
+
     def is_valid(self, case: Source) -> bool:
         is_same_finding = self._setting.is_same_finding
+        if not self._keeps_stack(case):
+            return False
         return self._keeps_control(case) and (is_same_finding is None or is_same_finding(self.render(case)))
 
     def judged(self, case: Source, outcome: Outcome) -> Outcome:
@@ -202,6 +227,7 @@ class Sources(SourceSubject):
             outcome = _as_if_ended(outcome)
         if self._symptom.shown_by(outcome):
             self._seconds.setdefault(case.text, outcome.seconds)
+            self._stacks.setdefault(case.text, library_functions(outcome.output))
         return outcome
 
     # Looking inside a run
@@ -222,6 +248,8 @@ class Sources(SourceSubject):
 
     def anticipate(self, case: Source) -> None:
         self._observing(case)
+        if self.control is not None:
+            self._controlling(case, self.control)
 
     def observation(self, case: Source) -> tuple[Tree, observe.Seen]:
         return self._observing(case).result()

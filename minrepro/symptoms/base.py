@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -72,6 +73,7 @@ class Symptom(abc.ABC):
     isolation = Isolation.WARM  # the cheapest that can show it
     guess_isolation = Isolation.FORK
     repeated_guesses = 3  # of those that have passed, in case the failure is flaky
+    longest_repeated_seconds = math.inf  # of such a guess
     slack_seconds = 5.0  # beyond five times the first trial, before one on the CPU is given up
     seconds_at_rest: float | None = None  # after which `check` ends a script, and takes it to hang
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask, could_be
-from minrepro.model.messages import core_sentence, error_codes, lingers
+from minrepro.model.messages import core_sentence, error_codes, is_from_runtime, lingers
 from minrepro.model.recording import Recording
 from minrepro.model.report import Cause
 from minrepro.model.wording import Wording, wording_of
@@ -19,6 +19,7 @@ from minrepro.trials.outcome import Outcome
 
 _MIN_PASTED_TEXT = 24  # less than this is the start of too many errors
 _HUGE_SIZE = 1024  # a check that objects only to sizes this large is a limit of the kernel
+_QUICK_TRIAL_S = 4.0
 _SPARE_TO_USE_UP = 9  # about as many workers as open before the first trial
 
 
@@ -40,6 +41,8 @@ class Raised(Symptom):
             self.loses_values = True
         if failure.phase in ("trace", "compile"):  # no kernel has run, so there is no race to lose
             self.repeated_guesses = 0
+        if not is_from_runtime(failure.title):  # seldom a race, so not worth many slow runs
+            self.longest_repeated_seconds = _QUICK_TRIAL_S
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:

@@ -53,6 +53,7 @@ class Alarm(LogLine):
 
     option = None
     passes = PASSES_BUT_SIZES
+    repeated_guesses = 0  # a time that is long only now and then is noise
     keeps_sizes_in_source = True
 
     @classmethod

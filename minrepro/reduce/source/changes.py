@@ -13,6 +13,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.text import after_imports, completed, is_import, unbound_names
 from minrepro.reduce.source.tree import Edit, Replacement, Tree, code, first_name, last_name
 
@@ -25,6 +26,7 @@ _WRAPS = re.compile(
 _CONSTRAINS = re.compile(r"with_sharding_constraint|device_put|reshard")
 _MANAGES = re.compile(r"autocast|no_grad|inference_mode|sdpa_kernel|flags|graph|stream|device|\w*mesh|\w+_precision")
 _SETS_UP = re.compile(r"update|use_\w+|set_(?!seed|random)\w+|enable_\w+|mark_\w+")
+_ONLY_ON_GPU = ("torch.cuda.set_device", "torch.cuda.synchronize")
 _LEAST_LIMIT = 16
 _HALVES = ("float16", "bfloat16", "half")
 
@@ -36,6 +38,7 @@ class Change:
     name: str  # completes "It passes ..."
     edit: Callable[[Tree], Edit]  # empty where the script has nothing to change
     is_workaround: bool = True  # False where it leaves out work that the user wants done
+    tests_failing_call: bool = True  # False where that call is not made at all
     code: str | None = None  # a line that makes the change, for the user to paste
 
     def applies_to(self, source: str) -> bool:
@@ -174,6 +177,19 @@ def on_device(tree: Tree, device: str) -> Edit:
     return edit
 
 
+def on_cpu(tree: Tree) -> Edit:
+    """Keep a PyTorch script off the GPU: its tensors, its process group and its choice of a device."""
+    edit: dict[ast.AST, Replacement] = dict(on_device(tree, "'cpu'"))
+    if edit:
+        edit.update(dict.fromkeys((node for node in tree.find(ast.Constant) if node.value == "nccl"), "'gloo'"))
+        edit.update(dict.fromkeys(line for line in tree.find(ast.Expr) if _callee_path(line) in _ONLY_ON_GPU))
+    return edit
+
+
+def _callee_path(line: ast.Expr) -> str:
+    return code(line.value.func) if isinstance(line.value, ast.Call) else ""
+
+
 def _one_turn(tree: Tree) -> Edit:
     loops = (loop for loop in tree.find(ast.For) if last_name(loop.iter) == "range" and code(loop.iter) != "range(1)")
     return {loop.iter: "range(1)" for loop in loops}
@@ -193,6 +209,21 @@ def switched(name: str, line: str) -> Change:
         return {imports[-1]: f"{code(imports[-1])}\n{line}"} if imports else {}
 
     return Change(name, edit, code=line)
+
+
+def _bypassed(tree: Tree, name: str) -> Edit:
+    return {call: call.args[0] for call in _calls(tree, name) if call.args}
+
+
+def bypasses(tree: Tree, seen: Seen) -> list[Change]:
+    """Return the changes that skip the failing call of a function. They pass only if all that is around it is sound."""
+    unfinished = (call for call in reversed(tree.find(ast.Call)) if call not in seen.values and call.args)
+    failing = (call for call in unfinished if tree.statement_of(call) in seen.failing)
+    names = dict.fromkeys(_callee(call) for call in failing if tree.scope_of(call) is not tree.module)
+    return [
+        Change(f"without the call of {name}", functools.partial(_bypassed, name=name), False, tests_failing_call=False)
+        for name in filter(None, names)
+    ]
 
 
 def one_less(source: str) -> list[Change]:
@@ -242,7 +273,7 @@ def changes_for(source: str, switches: Sequence[Change]) -> list[Change]:
         *_of_transforms(names, _CONSTRAINS),
         *switches,
         Change("in float32", _in_float32),
-        Change("on the CPU", functools.partial(on_device, device="'cpu'")),
+        Change("on the CPU", on_cpu),
         *(Change(f"without {name}", functools.partial(_without_setting, name=name)) for name in settings),
         Change("with one turn of each loop", _one_turn, is_workaround=False),
         *(change for call in calls if not is_transform(call) for change in _of_keywords(call)),

@@ -10,6 +10,7 @@ from minrepro.reduce.source.tree import Tree, code, last_name
 
 RANK_NAMES = ("rank", "store")  # the text of a script with several ranks may read these
 _MEETING_PLACE = re.compile(r"(store|init_method)=(?!None)")
+_SETS_ADDRESS = re.compile(r"os\.environ(\[|\.setdefault\()'MASTER_(ADDR|PORT)'")
 _FAKE_IMPORT = "from torch.testing._internal.distributed.fake_pg import FakeStore"
 
 
@@ -21,7 +22,10 @@ def _with_rendezvous(text: str, arguments: str, backend: str | None = None) -> s
         named = [keyword.value for keyword in call.keywords if keyword.arg == "backend"]
         own_backend = [code(each) for each in (*call.args[:1], *named)]
         edit[call] = f"{code(call.func)}({', '.join([*([backend] if backend else own_backend), arguments])})"
-    return tree.edited(edit) if edit else None
+    if not edit:
+        return None
+    settings = (each for each in tree.find(ast.stmt) if _SETS_ADDRESS.match(code(each)))
+    return tree.edited({**edit, **dict.fromkeys(settings)})
 
 
 def relies_on_launcher(text: str) -> bool:

@@ -14,14 +14,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from minrepro.reduce.source import text
+from minrepro.reduce.source.changes import on_cpu
 from minrepro.reduce.source.derivatives import Linearity
 from minrepro.reduce.source.groups import RANK_NAMES
 from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules.proposal import SURE
 from minrepro.reduce.source.subject import Key, Record, Source, SourceProblem
-from minrepro.reduce.source.tree import Edit, code, last_name
+from minrepro.reduce.source.tree import Edit, Tree, code, last_name
 
-_TRIALS_IN_A_ROUND = 6  # the same for any number of jobs, so that the result is too
 _LEAST_JOINT_CHANCE = 0.3
 _WORTH_OF_A_SECOND = 0.3  # a trial must be expected to gain this much for each second that it takes
 _LEAST_WORTH = 0.05
@@ -119,7 +119,7 @@ class _Round:
     def _batches(self, waiting: list[_Option]) -> list[list[_Option]]:
         taken: set[ast.AST] = set()
         batches: list[list[_Option]] = []
-        while len(batches) < _TRIALS_IN_A_ROUND and (batch := self._next_batch(waiting, taken)):
+        while len(batches) < self._subject.trials_in_a_round and (batch := self._next_batch(waiting, taken)):
             batches.append(batch)
         return batches
 
@@ -218,4 +218,11 @@ def drop_working_folder(problem: SourceProblem) -> None:
     problem.consider(replace(problem.best, reads_working_folder=False))
 
 
-PASSES = (require_ending, drop_working_folder, edit_source)
+def move_to_cpu(problem: SourceProblem) -> None:
+    """A trial that opens no GPU is several times quicker, and anyone can run the result."""
+    tree = Tree(problem.best.text)
+    if edit := on_cpu(tree):
+        problem.consider(replace(problem.best, text=tree.edited(edit)))
+
+
+PASSES = (move_to_cpu, require_ending, drop_working_folder, edit_source)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import re
 from dataclasses import dataclass
 
 from minrepro.reduce.problem import Problem
@@ -13,6 +14,8 @@ from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules import RULES
 from minrepro.reduce.source.tree import Tree
 from minrepro.reduce.subject import Subject
+
+_NAMES_GPU = re.compile(r"'cuda[:']|\.cuda\(")
 
 Key = tuple[str, ...]  # names an edit, in a way that outlasts other edits
 
@@ -53,6 +56,7 @@ class SourceSubject(Subject[Source]):
 
     trial_seconds = 0.0  # about what one takes
     rules = RULES
+    trials_in_a_round = 6  # the same for any number of jobs, so that the result is too
 
     def __init__(self, start: Source) -> None:
         given = RANK_NAMES if start.world_size else ()
@@ -80,7 +84,8 @@ class SourceSubject(Subject[Source]):
         return all(has_result for name, has_result in now.items() if name in self._returning)
 
     def size(self, case: Source) -> tuple[int, ...]:
-        return round(100 * text.size(case.text)), case.world_size, case.may_run_on, case.reads_working_folder
+        names_gpu = bool(_NAMES_GPU.search(case.text))
+        return names_gpu, round(100 * text.size(case.text)), case.world_size, case.may_run_on, case.reads_working_folder
 
 
 SourceProblem = Problem[Source, SourceSubject]

@@ -33,8 +33,8 @@ def _with_dependents(tree: Tree, statement: ast.stmt) -> list[ast.stmt]:
 def _chance_of_dropping(tree: Tree, statement: ast.stmt, seen: Seen) -> float:
     names = names_defined(statement)
     if isinstance(statement, ast.FunctionDef) and isinstance(tree.parents[statement], ast.ClassDef):
-        if statement.name in _CALLED_BY_NAME:
-            return REMOTE
+        if statement.name in _CALLED_BY_NAME:  # a compiler may have run it unseen
+            return EVEN if seen.never_ran(statement.body[0]) else REMOTE
         return LIKELY if seen.never_ran(statement.body[0]) else UNLIKELY
     if names and not any(tree.read_counts[name] for name in names):
         return EVEN if getattr(statement, "decorator_list", None) else SURE
