@@ -130,7 +130,8 @@ class _SourceRoute:
         """Find a start that fails in the sandbox, minimize it, deliver it and explain it."""
         self._session.progress.phase("looking for a slice of your code that fails")
         try:
-            found = find_failing(guesses_from(self._job.starts, self._job.own_packages), self._oracle)
+            guesses = guesses_from(self._job.starts, self._job.own_packages, "gpu" in self._job.environment)
+            found = find_failing(guesses, self._oracle)
         except Stopped:
             return self._finish(stopped_before_a_script(notes.before_the_end(known), self._session).report, known)
         if isinstance(found, NotFound):

@@ -39,9 +39,11 @@ _SETS_VARIABLE = re.compile(r"^os\.environ(?:\[|\.setdefault\()['\"](\w+)['\"](?
 _LATE_IMPORTS = {
     "torch.fx.experimental.symbolic_shapes": r"torch(?s:.*)(backward|grad)",
     "torch._dynamo": r"torch(?s:.*)(optim|compile|checkpoint|export|grad\(|Parallel|shard)",
+    "torch._inductor.codecache": r"torch(?s:.*)compile",
     "torch._inductor.compile_fx": r"torch(?s:.*)compile",
     "keras": r"(tf|tensorflow)\.keras|import keras",
 }
+_OPENS_A_GPU = ("torch._inductor.compile_fx",)  # as it is imported, after which no fork can use the device
 _OBSERVED_SLOWDOWN = 2
 _LONG_TRIAL_S = 20.0  # a script that takes longer is cut down before its control is looked for
 _MOST_CHANGES = 24
@@ -55,12 +57,13 @@ def _modules_to_preload(texts: Sequence[str], own_packages: Sequence[str]) -> li
     return [name for name in dict.fromkeys([*imported, *late]) if text.package_of(name) not in own_packages]
 
 
-def guesses_from(starts: Sequence[Start], own_packages: Sequence[str]) -> Iterator[Guess[Source]]:
+def guesses_from(starts: Sequence[Start], own_packages: Sequence[str], on_gpu: bool) -> Iterator[Guess[Source]]:
     """Yield each start in a fork of a parent that has done its imports, and then the widest in sounder ways.
 
     A library that computes as it is imported can make a fork hang.
     """
-    libraries = tuple(_modules_to_preload([start.text for start in starts], own_packages))
+    wanted = _modules_to_preload([start.text for start in starts], own_packages)
+    libraries = tuple(name for name in wanted if not (on_gpu and name in _OPENS_A_GPU))
     for start in starts:
         yield Guess(start.description, Source(start.text, start.world_size, libraries))
     if socketless := with_socketless_group(starts[0].text):
@@ -176,9 +179,9 @@ class Sources(SourceSubject):
         width = self._trials.runner.jobs
         for first in range(0, len(changes), width):
             tried = changes[first : first + width]
-            outcomes = self._trials.threads.map(lambda change: self.outcome_if_passing(case, change), tried)
-            for change, outcome in zip(tried, outcomes):
-                if outcome is not None:
+            started = [self._trials.threads.start(self.outcome_if_passing, case, change) for change in tried]
+            for change, running in zip(tried, started):
+                if (outcome := running.result()) is not None:
                     self.control, self._control_seconds = change, outcome.seconds
                     return
 

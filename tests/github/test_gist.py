@@ -7,6 +7,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from helpers import python
 
+from minrepro.model import codec
+from minrepro.model.report import Note, Report
+
 
 @pytest.fixture
 def github(tmp_path):
@@ -80,3 +83,11 @@ def test_no_network(github):
     github.shutdown()
     github.server_close()
     assert "Nothing was published" in github.gist("--yes").stderr
+
+
+def test_a_yes_alone_does_not_publish_the_users_own_code(github, tmp_path):
+    report = Report("reproduced", findings=(Note("repro.py holds your own code.", "source"),), route="source")
+    (tmp_path / "report.json").write_text(json.dumps(codec.encode(report)))
+    refused = github.gist("--yes")
+    assert (refused.returncode, github.posts) == (2, []) and "--with-source" in refused.stderr
+    assert github.gist("--yes", "--with-source").returncode == 0 and len(github.posts) == 1

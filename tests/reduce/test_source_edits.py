@@ -7,6 +7,8 @@ import pytest
 
 from minrepro.reduce.source.changes import changes_for, one_less, switched
 from minrepro.reduce.source.derivatives import Linearity
+from minrepro.reduce.source.groups import as_group_of_one, relies_on_launcher
+from minrepro.reduce.source.stacks import library_functions
 from minrepro.reduce.source.subject import Source, SourceSubject
 from minrepro.reduce.source.text import canonical
 from minrepro.reduce.source.tree import Tree, code
@@ -24,6 +26,8 @@ from minrepro.reduce.source.tree import Tree, code
         ("with torch.autocast('cpu'): f(x)", "outside autocast", "f(x)"),
         ("x += f(x).relu_()", "with no operation in place", "x = x + f(x).relu_()"),
         ("f(x.half(), torch.bfloat16)", "in float32", "f(x.float(), torch.float32)"),
+        ("jvp(f, (x,), (t,))", "without jvp", "(f(*(x,)),) * 2"),
+        ("f(x.cuda(), 'cuda:0', 'nccl')", "on the CPU", "f(x.to('cpu'), 'cpu', 'gloo')"),
         ("for _ in range(3): f(x)", "with one turn of each loop", "for _ in range(1): f(x)"),
     ],
 )  # fmt: skip
@@ -72,3 +76,24 @@ def test_a_function_keeps_its_result(body, is_kept):
     Unobserved.__abstractmethods__ = frozenset()
     subject = Unobserved(Source("def forward(x):\n    return x + 1\n"))
     assert subject.keeps_form(Source(f"def forward(x):\n    {body}\n")) == is_kept
+
+
+def test_a_group_of_one_needs_no_address_and_no_launcher():
+    source = canonical(
+        "import os, torch\nos.environ['MASTER_PORT'] = '1'\ntorch.distributed.init_process_group('gloo')"
+    )
+    alone = as_group_of_one(source)
+    assert relies_on_launcher(source) and not relies_on_launcher(alone)
+    assert "MASTER_PORT" not in alone
+
+
+def test_only_the_library_functions_below_the_script_are_its_way_to_the_failure():
+    frames = [
+        ("repro.py", "<module>"),
+        ("/x/site-packages/flax/jit.py", "wrapped"),
+        ("repro.py", "step"),
+        ("/x/site-packages/optax/chain.py", "update"),
+        ("/x/site-packages/jax/tree.py", "map"),
+    ]
+    output = "".join(f'  File "{file}", line 3, in {name}\n' for file, name in frames)
+    assert library_functions(output) == {("optax", "update")}

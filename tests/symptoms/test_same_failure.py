@@ -5,6 +5,8 @@ from fakes import raising
 
 from minrepro.model.errors import UsageError
 from minrepro.model.failure import Failure
+from minrepro.model.messages import core_sentence
+from minrepro.reduce.program import axes
 from minrepro.symptoms import symptom_of, symptoms_titled
 from minrepro.trials.outcome import Outcome
 
@@ -102,3 +104,14 @@ def test_a_title_is_read_back_as_the_same_failure(failure, outcome):
 def test_an_unknown_kind_is_bad_input():
     with pytest.raises(UsageError, match="no failure of the kind"):
         symptom_of(Failure("hiccup", "", ""))
+
+
+def test_the_name_of_a_graphs_node_is_no_part_of_its_error():
+    message = "Input 1 to node `{}` with op Range must be a compile-time constant."
+    assert core_sentence(message.format("SequenceMask/Range")) == core_sentence(message.format("Range"))
+
+
+@pytest.mark.parametrize(("line", "keeps_sizes"), [("Folding is taking > 1s:", True), ("Took path 2 of 3", False)])
+def test_an_alarm_about_time_keeps_its_sizes(line, keeps_sizes):
+    symptom = symptom_of(Failure("match", "", line, pattern="."))
+    assert (axes.shrink_axes not in symptom.passes) == symptom.keeps_sizes_in_source == keeps_sizes

@@ -190,6 +190,12 @@ def _callee_path(line: ast.Expr) -> str:
     return code(line.value.func) if isinstance(line.value, ast.Call) else ""
 
 
+def _without_jvp(tree: Tree) -> Edit:
+    """Call the function on the primals, and give its result for the tangent too."""
+    calls = (call for call in _calls(tree, "jvp") if len(call.args) > 1)
+    return {call: f"(({code(call.args[0])})(*{code(call.args[1])}),) * 2" for call in calls}
+
+
 def _one_turn(tree: Tree) -> Edit:
     loops = (loop for loop in tree.find(ast.For) if last_name(loop.iter) == "range" and code(loop.iter) != "range(1)")
     return {loop.iter: "range(1)" for loop in loops}
@@ -217,8 +223,8 @@ def _bypassed(tree: Tree, name: str) -> Edit:
 
 def bypasses(tree: Tree, seen: Seen) -> list[Change]:
     """Return the changes that skip the failing call of a function. They pass only if all that is around it is sound."""
-    unfinished = (call for call in reversed(tree.find(ast.Call)) if call not in seen.values and call.args)
-    failing = (call for call in unfinished if tree.statement_of(call) in seen.failing)
+    calls = (call for statement in seen.traceback[-1:] for call in reversed(tree.find(ast.Call, statement)))
+    failing = (call for call in calls if call not in seen.values and call.args)
     names = dict.fromkeys(_callee(call) for call in failing if tree.scope_of(call) is not tree.module)
     return [
         Change(f"without the call of {name}", functools.partial(_bypassed, name=name), False, tests_failing_call=False)
@@ -280,6 +286,7 @@ def changes_for(source: str, switches: Sequence[Change]) -> list[Change]:
         *of_contexts(is_known=False),
         *_of_transforms([last_name(each) for each in _decorators(tree)], re.compile(r"\w+"), is_workaround=False),
         *_of_transforms(names, _DIFFERENTIATES, is_workaround=False),
+        Change("without jvp", _without_jvp, is_workaround=False),
         Change("without the backward pass", _without_backward, is_workaround=False),
     ]
     by_name = {change.name: change for change in reversed(changes)}

@@ -42,6 +42,7 @@ class Seen:
     values: dict[ast.AST, Value] = field(default_factory=dict)
     ran: set[ast.AST] = field(default_factory=set)
     failing: set[ast.AST] = field(default_factory=set)  # the statements of the traceback, and those around them
+    traceback: list[ast.AST] = field(default_factory=list)  # its statements alone, the innermost last
     layer_inputs: dict[ast.AST, str] = field(default_factory=dict)  # a stand-in, by the call that makes the layer
     inner_calls: list[str] = field(default_factory=list)  # what a library was calling, in the framework's own terms
 
@@ -128,6 +129,7 @@ def read_report(tree: Tree, report: Path, ran_text: str, failing_lines: Iterable
                 seen.ran.add(tree.nodes[number])
             else:
                 seen.values[tree.nodes[number]] = Value(kind, stand_in)
-    for statement in _statements_at(tree, ran_text, failing_lines):
+    seen.traceback = _statements_at(tree, ran_text, failing_lines)
+    for statement in seen.traceback:
         seen.failing.update([statement, *tree.ancestors(statement)])
     return seen

@@ -96,8 +96,7 @@ class _Round:
         return 0 if candidate is None else self._size - text.size(candidate.text)
 
     def _options(self, trusts_old_gains: bool) -> list[_Option]:
-        """Return the options that are worth a trial, the best first."""
-        least_worth = max(_WORTH_OF_A_SECOND * self._subject.trial_seconds, _LEAST_WORTH)
+        """Return the options that may gain something, the best first."""
         options = []
         for key, edit, prior in self._proposals:
             record = self._records.setdefault(key, Record())
@@ -107,7 +106,7 @@ class _Round:
                 record.gain, record.measured_at = self._gain(edit), self._size
             touched = frozenset(part for node in edit for part in ast.walk(node) if hasattr(part, "lineno"))
             options.append(_Option(key, edit, min(prior * record.factor, SURE), record.gain, touched | edit.keys()))
-        return sorted((option for option in options if option.worth >= least_worth), key=lambda each: -each.worth)
+        return sorted((option for option in options if option.worth >= _LEAST_WORTH), key=lambda each: -each.worth)
 
     def batches(self) -> list[list[_Option]]:
         """Return the options for each trial of a round. No two touch the same node, so that all can be merged.
@@ -124,6 +123,7 @@ class _Round:
         return batches
 
     def _next_batch(self, waiting: list[_Option], taken: set[ast.AST]) -> list[_Option]:
+        """Return options that are together worth a trial. One that is small and likely rides with larger ones."""
         batch: list[_Option] = []
         chance, gain = 1.0, 0.0
         for option in waiting:
@@ -141,7 +141,7 @@ class _Round:
                 batch.append(option)
                 taken |= option.touched
                 chance, gain = joint_chance, joint_gain
-        return batch
+        return batch if chance * gain >= _WORTH_OF_A_SECOND * self._subject.trial_seconds else []
 
     def learn_from_loss(self, batch: Sequence[_Option]) -> None:
         """Lower the chances of edits that have lost the failure together."""
@@ -210,19 +210,19 @@ def edit_source(problem: SourceProblem) -> None:
                 return
 
 
-def require_ending(problem: SourceProblem) -> None:
-    problem.consider(replace(problem.best, may_run_on=False))
-
-
-def drop_working_folder(problem: SourceProblem) -> None:
-    problem.consider(replace(problem.best, reads_working_folder=False))
+def drop_allowances(problem: SourceProblem) -> None:
+    """Require that the script ends by itself, and that it does without the user's working folder."""
+    best = problem.best
+    problem.subject.anticipate(best)
+    ending, alone = replace(best, may_run_on=False), replace(best, reads_working_folder=False)
+    problem.first([replace(ending, reads_working_folder=False), ending, alone])
 
 
 def move_to_cpu(problem: SourceProblem) -> None:
-    """A trial that opens no GPU is several times quicker, and anyone can run the result."""
+    """A trial that opens no GPU is several times quicker, unless it must compile C++, and anyone can run the result."""
     tree = Tree(problem.best.text)
-    if edit := on_cpu(tree):
+    if (edit := on_cpu(tree)) and not tree.read_counts["compile"]:
         problem.consider(replace(problem.best, text=tree.edited(edit)))
 
 
-PASSES = (move_to_cpu, require_ending, drop_working_folder, edit_source)
+PASSES = (move_to_cpu, drop_allowances, edit_source)

@@ -103,7 +103,8 @@ def _about_assignment(tree: Tree, node: ast.Assign) -> Iterator[Proposal]:
     is_read_later = any(tree.reads(name, block[block.index(node) + 1 :]) for name in names)
     if names and not is_read_later:
         is_read_at_all = any(tree.read_counts[name] for name in names)
-        yield Proposal({node: ast.Expr(value)}, EVEN if is_read_at_all else SURE, "target")
+        is_last = node is tree.module.body[-1]
+        yield Proposal({node: ast.Expr(value)}, EVEN if is_read_at_all and not is_last else SURE, "target")
     if not isinstance(target, ast.Tuple):
         return
     read = [each for each in target.elts if _is_read(tree, each)]

@@ -136,7 +136,9 @@ class Slicer:
             for name in ast.walk(each.targets[0])
             if isinstance(name, ast.Name)
         }
-        return {key: fact["alike"] for key, fact in facts.items() if key in names}
+        settings = {key for key, fact in facts.items() if fact["alike"].startswith("SimpleNamespace(")}
+        options = {key for key, fact in facts.items() if key.rpartition(".")[0] in settings and fact["is_faithful"]}
+        return {key: fact["alike"] for key, fact in facts.items() if key in names | options}
 
     def _cut(self, plan: _Plan, world_size: int) -> str | None:
         tree = Tree(self._marked)
