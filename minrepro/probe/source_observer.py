@@ -90,4 +90,4 @@ class Observer:
 
 
 for _method in (Observer.value, Observer.result):
-    _method.autograph_info__ = None  # type: ignore[union-attr]  # TensorFlow must call it, and not convert it
+    _method.autograph_info__ = None  # type: ignore[attr-defined]  # TensorFlow must call it, and not convert it

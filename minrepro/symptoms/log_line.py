@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 from minrepro.model.failure import Failure
 from minrepro.model.masking import could_be
@@ -21,7 +21,7 @@ class LogLine(Symptom):
     """A line is the same if the user's pattern matches it. A script's title has no pattern, and is compared whole."""
 
     kind = "match"
-    option = "match"
+    option: ClassVar[str | None] = "match"
     isolation = Isolation.FORK  # a line may be printed only once in a process, or as the device opens
 
     @classmethod

@@ -27,6 +27,7 @@ _CONSTRAINS = re.compile(r"with_sharding_constraint|device_put|reshard")
 _MANAGES = re.compile(r"autocast|no_grad|inference_mode|sdpa_kernel|flags|graph|stream|device|\w*mesh|\w+_precision")
 _SETS_UP = re.compile(r"update|use_\w+|set_(?!seed|random)\w+|enable_\w+|mark_\w+")
 _ONLY_ON_GPU = ("torch.cuda.set_device", "torch.cuda.synchronize")
+_CHECKS = ("check_vma", "check_rep")  # of shard_map, in newer and older releases
 _LEAST_LIMIT = 16
 _HALVES = ("float16", "bfloat16", "half")
 
@@ -73,6 +74,13 @@ def _without_keyword(tree: Tree, callee: str, name: str) -> Edit:
 
 def _with_keyword(tree: Tree, callee: str, name: str, value: str) -> Edit:
     return {keyword.value: value for keyword in _keywords(tree, callee, name)}
+
+
+def _with_check_off(tree: Tree, name: str) -> Edit:
+    calls = (call for call in tree.find(ast.Call) if last_name(call) == "shard_map")
+    off = ast.keyword(name, ast.Constant(False))
+    unset = (call for call in calls if all(keyword.arg != name for keyword in call.keywords))
+    return {call: ast.Call(call.func, call.args, [*call.keywords, off]) for call in unset}
 
 
 def _of_keywords(call: ast.Call) -> Iterator[Change]:
@@ -269,6 +277,7 @@ def changes_for(source: str, switches: Sequence[Change]) -> list[Change]:
 
     changes = [
         *(change for call in filter(is_transform, calls) for change in _of_keywords(call)),
+        *(Change(f"with {name}=False in shard_map", functools.partial(_with_check_off, name=name)) for name in _CHECKS),
         *of_contexts(is_known=True),
         Change("with no operation in place", _out_of_place),
         *(
