@@ -77,7 +77,7 @@ def _with_keyword(tree: Tree, callee: str, name: str, value: str) -> Edit:
 
 
 def _with_check_off(tree: Tree, name: str) -> Edit:
-    calls = (call for call in tree.find(ast.Call) if last_name(call) == "shard_map")
+    calls = _calls(tree, "shard_map")
     off = ast.keyword(name, ast.Constant(False))
     unset = (call for call in calls if all(keyword.arg != name for keyword in call.keywords))
     return {call: ast.Call(call.func, call.args, [*call.keywords, off]) for call in unset}
