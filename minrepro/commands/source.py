@@ -36,8 +36,10 @@ from minrepro.model.script import Script
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.reduce.source.changes import switched
 from minrepro.reduce.source.paths import portable
+from minrepro.reduce.source.private_values import private_texts, private_values, with_gaps
 from minrepro.reduce.source.slicing.slices import Start
 from minrepro.reduce.source.subject import Source
+from minrepro.reduce.source.tree import Tree
 from minrepro.report.folder import RESUME_SOURCE
 from minrepro.report.header import stack_line
 from minrepro.symptoms import symptom_of
@@ -84,7 +86,8 @@ class _SourceRoute:
         self._session = session
         self._job = job
         self._recording = recording
-        self._symptom = symptom_of(job.failure)
+        self._in_code = Mask().with_names(job.words or [job.text])
+        self._symptom = symptom_of(with_gaps(job.failure, private_texts(job.text, self._in_code)))
         own_folders = (session.folder.path.resolve(), session.scratch.resolve())
         mirror = Mirror.of(Path(job.working_folder), job.started, own_folders)
         self._place = SandboxedPlace(session.scratch, sandbox, mirror)
@@ -113,6 +116,7 @@ class _SourceRoute:
             respell=functools.partial(portable, working=Path(job.working_folder), is_private=is_private),
             with_check=with_check,
             stand_ins=job.stand_ins,
+            in_code=self._in_code,
             switches=[switched(name, line) for name, line in job.switches.items()],
             is_in_op=job.is_in_op,
             is_same_finding=self._is_same_finding if symptom.is_judged_by_probe else None,
@@ -141,7 +145,7 @@ class _SourceRoute:
         lines = Size(lines=self._job.original_lines)
         start = replace(notes.before_the_end(known), original=lines, route="source")
         conclusion = conclusion_of(minimized, start, self._wrapping, self._session)
-        report = conclusion.report.with_findings(*_about_files(minimized), Note(_OWN_CODE, "source"))
+        report = conclusion.report.with_findings(*self._about_data(minimized), Note(_OWN_CODE, "source"))
         if report.verdict != "reproduced" or report.stopped:
             return self._finish(report, known, conclusion.script)
         self._session.publish(report, conclusion.script, self._recording)
@@ -190,12 +194,15 @@ class _SourceRoute:
         change = control.change if control else None
         return explain_source(case, change, subject, self._symptom, self._session.threads).added_to(report)
 
-
-def _about_files(minimized: Minimized[Source]) -> list[Note]:
-    if not minimized.case.reads_working_folder:
-        return []
-    need = "may need" if minimized.stopped else "needs"
-    return [Note(f"repro.py {need} files from your working folder. Run it from there.", "data")]
+    def _about_data(self, minimized: Minimized[Source]) -> list[Note]:
+        """Say what the script still takes from the user's run: values that it spells out, and files."""
+        found = []
+        if private_values(Tree(minimized.case.text), self._in_code):
+            found.append(notes.HOLDS_VALUES)
+        if minimized.case.reads_working_folder:
+            need = "may need" if minimized.stopped else "needs"
+            found.append(Note(f"repro.py {need} files from your working folder. Run it from there.", "data"))
+        return found
 
 
 def reduce_source(

@@ -14,9 +14,11 @@ from typing import Any
 from minrepro.capture.blame import Blame
 from minrepro.capture.command import Caller, Command
 from minrepro.capture.notebook import cells_as_script, code_cells
+from minrepro.capture.process import Process
 from minrepro.frameworks import framework_named
 from minrepro.model.errors import NoSource
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.model.recording import Recording
 from minrepro.probe import layout
 from minrepro.probe.protocol import ProbeOptions, Sources, Trail
@@ -55,6 +57,7 @@ class SourceJob:
     wider: tuple[Start, ...] = ()  # the starts to try if `text` does not fail
     stand_ins: dict[str, str] = field(default_factory=dict)  # for the variables of the run
     own_packages: tuple[str, ...] = ()
+    words: tuple[str, ...] = ()  # of the user's code
     switches: dict[str, str] = field(default_factory=dict)  # by its name, the line of each variant that has one
     is_in_op: bool = False  # one of the framework's ops has failed
     check_hint: str = ""  # what the symptom must know to write its assertion
@@ -119,6 +122,15 @@ def _one_file(command: Command, blame: Blame, trail: Trail, sources: Sources, en
         raise NoSource(f"the script or one of its modules cannot be read ({type(error).__name__})") from error
 
 
+def _world_size(blame: Blame, recording: Recording | None) -> int:
+    """Return the number of ranks, or 0. Before its first collective, only the launcher's numbering tells it."""
+    processes = Process.all_in(blame.process.folder.parent) if blame.process else []
+    numbers = (process.description["rank"] for process in processes)
+    sizes = [number + 1 for number in numbers if number is not None]
+    sizes += [rank.world_size for rank in recording.ranks] if recording else []
+    return max(sizes, default=0)
+
+
 def _switches(recording: Recording) -> dict[str, str]:
     framework = framework_named(recording.framework)
     variants = framework.variants(framework.whole_step(recording), recording.failure.phase)
@@ -151,12 +163,11 @@ def job_of(
     trail, sources = _seen_by_probe(blame, command.caller)
     symptom = symptom_of(blame.failure)
     is_a_rank = blame.process is not None and blame.process.description["rank"] is not None
-    ranks = max((rank.world_size for rank in recording.ranks), default=0) if recording else 0
     env = {**layout.behaviour_variables(os.environ), **(_GROUP_OF_ONE if is_a_rank else {})}
     marked = _one_file(command, blame, trail, sources, env)
     whole = without_marks(marked)
 
-    slicer = Slicer(marked, trail, max(ranks, is_a_rank), ends_on_value=symptom.checks_values)
+    slicer = Slicer(marked, trail, _world_size(blame, recording), ends_on_value=symptom.checks_values)
     on_gpu = recording is not None and "gpu" in recording.environment
     most_ranks = 1 if on_gpu else _MOST_RANKS  # ranks that disagree could hang a GPU
     starts = list(slicer.starts(may_run_long=seconds <= _SHORT_RUN_S, most_ranks=most_ranks))
@@ -176,6 +187,7 @@ def job_of(
         original_lines=count_lines(whole),
         stand_ins=slicer.stand_ins,
         own_packages=tuple(sorted(name.removesuffix(".py") for name in own)),
+        words=tuple(sorted(Mask().with_names([whole]).names)),
         probe_options=dict(probe_options),
         may_take_long=with_whole_script,
     ).starting_at(starts)

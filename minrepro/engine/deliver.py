@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from minrepro.engine.trials import Trials
 from minrepro.model.budget import Budget
 from minrepro.model.failure import Failure
+from minrepro.model.masking import Mask
 from minrepro.model.redaction import Redactor
 from minrepro.model.report import Verified
 from minrepro.model.script import Script
@@ -45,6 +46,11 @@ RELIABLE = Claim((3,))
 STEADY = Claim((2, 2, 2, 4))  # for a script that chance has a part in. Most that are unreliable show it at once.
 
 
+def _without_data(title: str, script: Script) -> str:
+    """Return the title of a script's error. If the script may read the user's files, it may quote them: mask it."""
+    return Mask().with_names([script.source]).title(title) if script.may_read_own_files else title
+
+
 @dataclass(frozen=True)
 class Wrapping:
     """Makes a script fit to be shared: a header above it, and nothing private in it."""
@@ -54,7 +60,8 @@ class Wrapping:
     comment: str = ""
 
     def wrapped(self, script: Script, title: str, status: str = header.NOT_VERIFIED) -> Script:
-        docstring = header.docstring(self.redactor.output(title), self.redactor.text(self.stack), status)
+        title = self.redactor.output(_without_data(title, script))
+        docstring = header.docstring(title, self.redactor.text(self.stack), status)
         return replace(script, source=docstring + self.redactor.text(self.comment + script.source))
 
     def as_control(self, script: Script, change: str) -> Script:
@@ -101,7 +108,11 @@ def deliver(
             break
     if not failing:
         return Delivered(shipped, Verified(len(outcomes)), holds=False, outcomes=tuple(outcomes))
-    return Delivered(shipped, _verified(len(outcomes), failing), holds, tuple(outcomes))
+    verified = _verified(len(outcomes), failing)
+    if script.may_read_own_files:
+        error = _without_data(verified.error or title, script)
+        verified = replace(verified, error=error, output=error)
+    return Delivered(shipped, verified, holds, tuple(outcomes))
 
 
 def _failing_runs(batch: list[Outcome], shown_by: Callable[[Outcome], Failure | None]) -> list[tuple[str, Outcome]]:

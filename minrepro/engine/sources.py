@@ -13,6 +13,7 @@ from pathlib import Path
 
 from minrepro.engine.trials import Trials
 from minrepro.model.guess import Guess
+from minrepro.model.masking import Mask
 from minrepro.model.report import Size
 from minrepro.model.script import Script
 from minrepro.probe import layout
@@ -83,6 +84,7 @@ class Setting:
     respell: Callable[[str], str]  # makes a text fit to share
     with_check: Callable[[str], str]  # adds the assertion of a failure that raises nothing
     stand_ins: Mapping[str, str]  # for the variables of the user's run
+    in_code: Mask  # knows the words of the user's code
     switches: Sequence[Change] = ()
     is_in_op: bool = False  # one of the framework's ops has failed, and no check of a library
     is_same_finding: Callable[[Script], bool] | None = None  # asks the probe about a failure that raises nothing
@@ -99,6 +101,7 @@ class Sources(SourceSubject):
     def __init__(self, setting: Setting, symptom: Symptom, trials: Trials, start: Source | None = None) -> None:
         super().__init__(start or Source(""))
         self.start = start
+        self.in_code = setting.in_code
         if setting.like.on_gpu:  # such a machine has cores to spare, and each trial waits for the device
             self.trials_in_a_round *= 2
         if symptom.keeps_sizes_in_source:

@@ -22,6 +22,7 @@ from minrepro.trials.outcome import Outcome
 
 _LONGEST_TITLE = 200
 _MIB = 1 << 20
+HOLDS_VALUES = Note("The reproducer holds values from your run. Look at them before you share it.", "data")
 _OF_A_DEAD_END = ("no-script", "tried", "context", "next", "cause")
 # Each is free of quotes and of characters that are special in a regular expression.
 _KNOWN_WARNINGS = (
@@ -196,7 +197,7 @@ def about_program(program: Program, has_guessed_values: bool) -> tuple[Note, ...
     """Say what a reader should know of the script's values and of the memory that it leaves free."""
     notes = []
     if _holds_users_values(program, has_guessed_values):
-        notes.append(Note("The reproducer holds values from your run. Look at them before you share it.", "data"))
+        notes.append(HOLDS_VALUES)
     recipes = [tensor.values for tensor in program.inputs.values()]
     if any(recipe.kind == "constant" and math.isnan(recipe.number) for recipe in recipes):
         notes.append(Note("A NaN had reached this call. Run again with --nan to find where it was made.", "hint"))

@@ -146,6 +146,8 @@ class Framework(Rules, abc.ABC):
 
     def variants(self, program: Program, phase: str | None = None) -> list[Variant]:
         """Return the variants that apply to this program, and that change it."""
+        if not program.calls:
+            return []
         applying = (variant for variant in self.all_variants(program, phase) if variant.applies(program))
         return [variant for variant in applying if variant.rewrite is None or variant.rewrite(program) != program]
 

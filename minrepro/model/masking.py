@@ -119,6 +119,10 @@ class Mask:
             return text
         return re.sub(r"[-+\d.][-+\d.e, ]*(?<![, ])", _NUMBER_MARK, text)
 
+    def knows_every_word(self, text: str) -> bool:
+        """Return whether masking would leave each word and number of a text as it is."""
+        return all(self._token(token) == token for token in _TOKEN.findall(text))
+
     def _quote(self, text: str) -> str:
         """Return a quoted name or shape. A quoted phrase is someone's text, however common its words are."""
         opening, inner, closing = re.split(r"""(?<=['"])(.*)(?=['"])""", text, maxsplit=1)

@@ -39,7 +39,8 @@ _USERS_NAMES = re.compile(
 )
 # Which of two ranks notices first is chance.
 _EITHER_END = re.compile(r"(?<=ms for )(?:send|recv)(?= operation)")
-_LIST = re.compile(r"[\[({][#?, x]*(?:None[#?, ]*)*[\])}]|#(?:(?:, ?| x | )#)+|# (?:[KMG]i?B|bytes)")
+_LIST = re.compile(r"[\[({][#?, x.]*(?:None[#?, ]*)*[\])}]|#(?:(?:, ?| x | )#)+|# (?:[KMG]i?B|bytes)")
+_SET_OF_NAMES = re.compile(r"(?<=\{)'[^',]*'(?:, '[^',]*')+(?=\})")  # each process prints them in another order
 _FATAL_LINE = re.compile(
     r"Check failed|^F\d{4} |: F \S+:\d+\]|Assertion .* failed|what\(\):|LLVM ERROR|Could not load (?:symbol|library)"
     r"|Unable to load any of|Invalid handle\. Cannot load symbol|symbol lookup error"
@@ -115,6 +116,7 @@ def core_sentence(message: str) -> str:
     """Return the headline with each number, list of numbers, address and path as one wildcard."""
     text = _INDEX_ASSERTION.sub("an index is out of range", _USERS_NAMES.sub("", headline(message)))
     text = _EITHER_END.sub("", text)
+    text = _SET_OF_NAMES.sub(lambda found: ", ".join(sorted(found[0].split(", "))), text)
     text = _VARIABLE.sub("#", re.sub(r"(?<=[a-z_ ])[1-5][dD](?![a-z])", "Nd", text))
     while (shorter := _LIST.sub("#", text)) != text:
         text = shorter

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import hashlib
+import os
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +17,7 @@ from minrepro.probe.layout import SCRIPT_NAME
 OBSERVE = "__observe__"  # a function that workers provide to scripts rendered for observation
 NO_KERNELS = "__no_kernels__"  # another, after which a script ends where its compiler would build the kernels
 SHUFFLE_HEAP = "__shuffle_heap__"  # another, which leaves the heap in a random state
+_START_OF_PATH = re.compile(r"""["'](~(?=[/"'])|/(?!(?:dev|proc|sys)/)[\w.-]+)""")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ class Script:
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(repr((self.source, self.files, self.reads_working_folder)).encode()).hexdigest()
+
+    @property
+    def may_read_own_files(self) -> bool:
+        """Whether it can reach the user's data: through their working folder, or by a path that it spells out."""
+        starts = _START_OF_PATH.findall(self.source)
+        return self.reads_working_folder or any(os.path.exists(os.path.expanduser(start)) for start in starts)
 
     def write_files(self, folder: Path) -> None:
         for name, data in self.files.items():

@@ -126,11 +126,13 @@ def test_a_matched_line(tmp_path):
 
 
 def test_a_failure_that_does_not_come_back(tmp_path):
-    source = """
+    source = f"""
         import os
-        if not os.path.exists("seen"):
-            open("seen", "w").close()
-            raise RuntimeError("first run")
+
+        def has_run_before(mark={str(tmp_path / "mark")!r}):
+            return os.path.exists(mark) or bool(os.mkdir(mark))
+
+        1 / has_run_before()
     """
     done = run_source(tmp_path, source, "--source")
     assert (done.status, done.report["verdict"]) == (1, "not-reproduced")

@@ -3,6 +3,7 @@
 import re
 import textwrap
 import zipfile
+from pathlib import Path
 
 import pytest
 from helpers import FIXTURES, minrepro, run_source
@@ -150,25 +151,44 @@ ENDINGS = {
 }
 
 
+def marks_in(path):
+    text = zipfile.Path(path, "recording.json").read_text() if path.suffix == ".minrepro" else path.read_text()
+    text = re.sub(r'"(time|seconds|sequence|peak_bytes)": ?[\d.e-]+', "", text)
+    return re.findall(rf".{{0,60}}(?:{MARKS}).{{0,20}}", text)
+
+
 @pytest.mark.parametrize(
     "name", [n if n in ("torch: values", "jax: a shape") else pytest.param(n, marks=pytest.mark.slow) for n in ENDINGS]
 )
 def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name, tmp_path):
     ending, is_reproducible = ENDINGS[name]
     (tmp_path / "train.py").write_text(MARKED + textwrap.dedent(SCALARS[name.partition(":")[0]]) + ending)
-    done = minrepro("run", "train.py", cwd=tmp_path)
+    done = minrepro("run", "--no-source", "train.py", cwd=tmp_path)  # the marks are part of its code
     assert re.search(MARKS, done.stdout + done.stderr) and "failure" in done.report
-    texts = {path.name: path.read_text() for path in done.out.iterdir()}
     recorded = minrepro("trace", "train.py", out="crash.minrepro", cwd=tmp_path).out
-    if recorded.exists():
-        with zipfile.ZipFile(recorded) as recording:
-            texts["recording"] = recording.read("recording.json").decode()
-    for file, text in texts.items():
-        text = re.sub(r'"(time|seconds|sequence|peak_bytes)": ?[\d.e-]+', "", text)
-        assert re.findall(rf".{{0,60}}(?:{MARKS}).{{0,20}}", text) == [], file
+    for path in filter(Path.exists, [*done.out.iterdir(), recorded]):
+        assert marks_in(path) == [], path.name
     if is_reproducible:
         assert done.report["verdict"] == "reproduced"
         assert minrepro("reduce", recorded, out="again", cwd=tmp_path).report["verdict"] == "reproduced"
+
+
+READ_FROM_FILES = {
+    "values": "values = torch.tensor(row['values'])\ntorch.distributions.Normal(values, values, validate_args=True)",
+    "a scalar": "scale = row['values'][1]\ntorch.distributions.Normal(0.0, scale, validate_args=True)",
+    "a text": "text = row['text']\ntorch.nn.Conv1d(1, 1, 1, padding_mode=text)",
+}
+
+
+@pytest.mark.parametrize(
+    "name", [n if n == "a text" else pytest.param(n, marks=pytest.mark.slow) for n in READ_FROM_FILES]
+)
+def test_a_slice_brings_nothing_from_the_users_files_into_a_shareable_file(name, tmp_path):
+    (tmp_path / "row.json").write_text('{"values": [184467.25, -99123.5], "text": "Okafor"}')
+    done = run_source(tmp_path, f"import json, torch\nrow = json.load(open('row.json'))\n{READ_FROM_FILES[name]}")
+    assert re.search(MARKS, done.stderr) and done.report["route"] == "source"
+    for path in done.out.iterdir():
+        assert marks_in(path) == [], path.name
 
 
 @pytest.mark.parametrize(

@@ -55,11 +55,13 @@ def test_a_checkpoint_survives_when_the_guard_of_rmtree_is_deleted(kind, project
     source = f"""
         import os, shutil, tempfile
 
-        folder = {str(checkpoint.parent)!r}
-        if os.listdir(folder):
-            folder = tempfile.mkdtemp()
-        shutil.rmtree(folder)
-        os.listdir(folder)
+        def cleared(folder):
+            if os.listdir(folder):
+                folder = tempfile.mkdtemp()
+            shutil.rmtree(folder)
+            return folder
+
+        os.listdir(cleared({str(checkpoint.parent)!r}))
     """
     done = run_source(project, source, "--source", "--verbose", env={CHOICE_VARIABLE: kind})
     assert done.status == 0, done.stderr

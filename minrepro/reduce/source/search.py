@@ -18,6 +18,7 @@ from minrepro.reduce.source.changes import on_cpu
 from minrepro.reduce.source.derivatives import Linearity
 from minrepro.reduce.source.groups import RANK_NAMES
 from minrepro.reduce.source.observe import Seen
+from minrepro.reduce.source.private_values import NEUTRAL_TEXT, private_texts
 from minrepro.reduce.source.rules.proposal import SURE
 from minrepro.reduce.source.subject import Key, Record, Source, SourceProblem
 from minrepro.reduce.source.tree import Edit, Tree, code, last_name
@@ -225,4 +226,12 @@ def move_to_cpu(problem: SourceProblem) -> None:
         problem.consider(replace(problem.best, text=tree.edited(edit)))
 
 
-PASSES = (move_to_cpu, drop_allowances, edit_source)
+def drop_private_texts(problem: SourceProblem) -> None:
+    """Put a neutral word in the place of each text that came from the user's run."""
+    for private in private_texts(problem.best.text, problem.subject.in_code):
+        tree = Tree(problem.best.text)
+        edit: Edit = {each: repr(NEUTRAL_TEXT) for each in tree.find(ast.Constant) if each.value == private}
+        problem.consider(replace(problem.best, text=tree.edited(edit)))
+
+
+PASSES = (move_to_cpu, drop_allowances, edit_source, drop_private_texts)

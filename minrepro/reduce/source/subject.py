@@ -7,10 +7,12 @@ import ast
 import re
 from dataclasses import dataclass
 
+from minrepro.model.masking import Mask
 from minrepro.reduce.problem import Problem
 from minrepro.reduce.source import text
 from minrepro.reduce.source.groups import RANK_NAMES, relies_on_launcher
 from minrepro.reduce.source.observe import Seen
+from minrepro.reduce.source.private_values import private_values
 from minrepro.reduce.source.rules import RULES
 from minrepro.reduce.source.tree import Tree
 from minrepro.reduce.subject import Subject
@@ -56,6 +58,7 @@ class SourceSubject(Subject[Source]):
 
     trial_seconds = 0.0  # about what one takes
     rules = RULES
+    in_code = Mask()  # knows the words of the user's code
     trials_in_a_round = 6  # the same for any number of jobs, so that the result is too
 
     def __init__(self, start: Source) -> None:
@@ -85,7 +88,9 @@ class SourceSubject(Subject[Source]):
 
     def size(self, case: Source) -> tuple[int, ...]:
         names_gpu = bool(_NAMES_GPU.search(case.text))
-        return names_gpu, round(100 * text.size(case.text)), case.world_size, case.may_run_on, case.reads_working_folder
+        syntax = round(100 * text.size(case.text))
+        private = len(private_values(Tree(case.text), self.in_code))
+        return names_gpu, syntax, private, case.world_size, case.may_run_on, case.reads_working_folder
 
 
 SourceProblem = Problem[Source, SourceSubject]

@@ -107,12 +107,18 @@ def _weight(node: ast.AST) -> int:
 
 
 def size(source: str) -> float:
-    """Return the measure that orders scripts: their syntax, and the digits of their whole numbers."""
+    """Return the measure that orders scripts: their syntax, and the digits of their numbers."""
     module = parse(source)
-    constants = (node.value for node in ast.walk(module) if isinstance(node, ast.Constant))
+    constants = [node.value for node in ast.walk(module) if isinstance(node, ast.Constant)]
     numbers = [value for value in constants if type(value) is int and value > 1]
     bits = 2 * sum(map(math.log2, set(numbers))) + sum(map(math.log2, numbers)) / 2
-    return _weight(module) + bits
+    long_fractions = [value for value in constants if has_many_digits(value)]
+    return _weight(module) + bits + 2 * len(long_fractions)
+
+
+def has_many_digits(value: object) -> bool:
+    """Return whether a constant is a float with more digits than a setting has. It may be a value of the user's."""
+    return isinstance(value, float) and float(f"{value:.3g}") != value
 
 
 def unbound_names(source: str) -> set[str]:

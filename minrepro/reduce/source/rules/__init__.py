@@ -23,4 +23,5 @@ RULES: tuple[Rule, ...] = (
     libraries.use_inner_calls,
     libraries.merge_imports,
     numbers.lower_numbers,
+    numbers.round_numbers,
 )

@@ -1,4 +1,4 @@
-"""The rule that lowers whole numbers: sizes, counts and steps."""
+"""The rules that make numbers plain: they lower sizes, counts and steps, and round long fractions."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules.proposal import LIKELY, REMOTE, UNLIKELY, Proposal
+from minrepro.reduce.source.text import has_many_digits
 from minrepro.reduce.source.tree import Tree
 
 # A size of 1 broadcasts, and compilers treat it as a constant. That is often another bug with the same words.
@@ -31,3 +32,10 @@ def lower_numbers(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
                 yield Proposal(dict.fromkeys(constants, str(lower)), chance, f"{value} to {lower}")
     elif isinstance(node, ast.Constant) and type(node.value) is int and node.value > _LEAST:
         yield Proposal({node: str(_LEAST)}, REMOTE, f"{node.value} alone")
+
+
+def round_numbers(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
+    """Round every long fraction to its first digit."""
+    if node is tree.module:
+        long = [constant for constant in tree.find(ast.Constant) if has_many_digits(constant.value)]
+        yield Proposal({constant: repr(float(format(constant.value, ".0e"))) for constant in long}, LIKELY)
