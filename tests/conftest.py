@@ -1,5 +1,6 @@
 import compileall
 import contextlib
+import signal
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -26,7 +27,9 @@ from minrepro.trials.places import Place
 
 
 def pytest_sessionstart():
-    """Child processes write no bytecode, which keeps the fixtures clean. Each would compile the package anew."""
+    # A shell starts a background job with SIGINT ignored, and every child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Child processes write no bytecode, which keeps the fixtures clean. Each would compile the package anew.
     compileall.compile_dir(Path(__file__).parent.parent / "minrepro", quiet=1)
 
 

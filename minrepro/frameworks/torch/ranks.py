@@ -157,11 +157,30 @@ def launched(program: Program, work: list[str]) -> list[str]:
     backend = "nccl" if program.settings.get("nccl") else "gloo"
     if (size := program.world_size) == 1:
         return [f'dist.init_process_group("{backend}", store=dist.HashStore(), rank=0, world_size=1)', *work]
-    timeout = f", timeout=timedelta(seconds={TIMEOUT_S})" if program.settings.get("timeout") else ""
-    start = f'dist.init_process_group("gloo", "file://" + store, rank=rank, world_size={size}{timeout})'
+    start = f'dist.init_process_group("gloo", "file://" + store, rank=rank, world_size={size}'
+    if program.settings.get("timeout"):
+        return _until_one_times_out(program, start, work)
     return [
         "def worker(rank, store):",
-        *indented([start, *work]),
+        *indented([f"{start})", *work]),
         "",
         f'torch.multiprocessing.start_processes(worker, (tempfile.mktemp(),), {size}, start_method="fork")',
+    ]
+
+
+def _until_one_times_out(program: Program, start: str, work: list[str]) -> list[str]:
+    """Run the one rank that has a short timeout in the main process.
+
+    The others fail as soon as it gives up, and a launcher would report whichever rank happens to end first.
+    """
+    waiting = _makers(program.calls[0], program.world_size)[0]
+    others = [rank for rank in range(program.world_size) if rank != waiting]
+    options = f'nprocs={len(others)}, join=False, daemon=True, start_method="fork"'
+    return [
+        "def worker(rank, seconds):",
+        *indented([f"{start}, timeout=timedelta(seconds=seconds))", *work]),
+        "",
+        "store = tempfile.mktemp()",
+        f"torch.multiprocessing.start_processes(lambda i: worker({others}[i], 60), {options})",
+        f"worker({waiting}, {TIMEOUT_S})",
     ]
