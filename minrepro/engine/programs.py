@@ -28,7 +28,7 @@ _MAX_CPU_ELEMENTS = 1 << 25  # beyond this, a second opinion from the CPU takes 
 _IN_BALLAST = re.compile(r"^ +ballast = ", re.MULTILINE)  # as a traceback quotes it
 _LARGE_BYTES = 4 << 30
 _SUSPECTS = 4  # calls that are tried alone before the calls are bisected
-_CONTROL_FLOW = ("while", "scan", "cond")
+_AROUND_A_CALL = ("while", "scan", "cond", "custom_vjp")
 
 
 def _without_kernels(script: Script) -> Script:
@@ -37,9 +37,9 @@ def _without_kernels(script: Script) -> Script:
 
 
 def _op_named_in(message: str, call: Call) -> str:
-    """Return the call's family, unless the error is about a loop or a branch that the call happens to be left in."""
+    """Return the call's family, unless the error is about a loop or a wrapper that the call happens to be left in."""
     for region in call.regions:
-        if region.kind in _CONTROL_FLOW and re.search(rf"\b{region.kind}(_loop)?\b", message):
+        if region.kind in _AROUND_A_CALL and re.search(rf"\b{region.kind}(_loop)?\b", message):
             return region.kind
     return family_of(call)
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from minrepro.frameworks.base import Framework
 from minrepro.model import codec
-from minrepro.model.expressions import applications, nodes
-from minrepro.model.literals import Apply, Symbol, Value, leaves
+from minrepro.model.expressions import applications
+from minrepro.model.literals import Symbol, Value, leaves
 from minrepro.model.program import MAX_WORLD_SIZE, Call, Program
 from minrepro.model.tensor import Data
 from minrepro.probe.layout import is_behaviour_variable
@@ -47,8 +47,6 @@ def is_listed(call: Call, framework: str, namespaces: str) -> bool:
 def _has_plain_arguments(call: Call) -> bool:
     args = (*call.args, *(option for region in call.regions for option in region.options))
     symbols = (leaf for arg in args for leaf in leaves(arg.value) if isinstance(leaf, Symbol))
-    if any(isinstance(node, Apply) for r in call.regions for option in r.options for node in nodes(option.value)):
-        return False
     backends = (region.get("backend", "inductor") for region in call.regions)
     return all(_SYMBOL.fullmatch(symbol.name) for symbol in symbols) and all(b in _COMPILE_BACKENDS for b in backends)
 

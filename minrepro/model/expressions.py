@@ -20,8 +20,9 @@ def nodes(value: Value) -> Iterator[Value]:
 
 
 def applications(call: Call) -> Iterator[Call]:
-    """Yield the calls inside the arguments of a call."""
-    return (as_call(node) for arg in call.args for node in nodes(arg.value) if isinstance(node, Apply))
+    """Yield the calls inside the arguments of a call, and inside the options of its regions."""
+    args = (*call.args, *(option for region in call.regions for option in region.options))
+    return (as_call(node) for arg in args for node in nodes(arg.value) if isinstance(node, Apply))
 
 
 def as_call(application: Apply) -> Call:

@@ -39,6 +39,7 @@ _PART = re.compile(
 _SOURCE_FILE = re.compile(r"(.*/)?([\w-]+\.(?:py|cpp|cc|cuh?|h|hpp)(?::\d+){0,2}|lib[\w-]+\.so[.\d]*)")
 _NAMESPACE = re.compile(r"(torch|jax|jaxlib|jnp|lax|tf|tensorflow|keras|flax|np|numpy|nn|F|aten|self|e|i)\.")
 _DIMENSIONS = re.compile(r"\d+(?:x\d+)+")
+_HLO_INSTRUCTION = re.compile(r"([a-z][a-z_-]*)\.\d{1,6}")  # such as `dynamic-slice.12`
 _RANK = re.compile(r"\d(?:-?(?:[dD]|dim|dimensional)|st|nd|rd|th)")
 _WORD = re.compile(r"(?:[A-Z]+(?![a-z])|[A-Z]?[a-z]+)(?:\d{1,3}[a-z]{0,2}(?![a-z\d]))?|\d+|[^\x00-\x7f]|[@~\\%$]")
 _CLAUSE_WITH_GAPS = re.compile(rf"{HIDDEN}(?:[^:;()\[\]{{}}\n]*{HIDDEN})+")
@@ -104,6 +105,8 @@ class Mask:
             return token if all(map(self._is_safe_numeral, token.split("x"))) else _NUMBER_MARK
         if file := _SOURCE_FILE.fullmatch(token):
             return f".../{file[2]}" if token.count("/") > 1 else token
+        if instruction := _HLO_INSTRUCTION.fullmatch(token):
+            return token if self._token(instruction[1]) == instruction[1] else HIDDEN
         is_path = token.count("/") > 1 or re.match(r"/\w", token)
         is_host = re.search(r"\w\.\w", token) and not _NAMESPACE.match(token)
         is_numbered = re.search(r"[A-Za-z]-\d", token)

@@ -18,6 +18,7 @@ from minrepro.model.ranks import Rank
 from minrepro.model.tensor import Data, Tensor
 
 _LONG_STEP = 1000  # calls
+_NAMING_FIELDS = ("name", "primitive", "target", "function")  # of a graph
 
 
 def _graph_fields(data: Any, key: str) -> Iterator[Any]:
@@ -140,7 +141,7 @@ class Recording:
         tensors = {operand.tensor for event in events for operand in (*event.operands, *event.outputs)}
         mask = Mask.of(tensors, (event.call for event in events))
         sizes = {size for shape in _graph_fields(self.graphs, "shape") for size in shape or () if type(size) is int}
-        names = [name for key in ("name", "primitive", "target") for name in _graph_fields(self.graphs, key)]
+        names = [name for key in _NAMING_FIELDS for name in _graph_fields(self.graphs, key)]
         names += [self.scene.module, *self.scene.weights.values(), *self.environment.values()]
         return replace(mask, sizes=mask.sizes | sizes).with_names(name for name in names if isinstance(name, str))
 

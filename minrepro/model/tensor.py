@@ -90,6 +90,7 @@ class Tensor:
     like: str | None = None  # takes its shape from this result, as a gradient does
     form: str = "dense"  # or a framework's word for what else it is: a sparse layout, a variable
     dynamic: tuple[int, ...] = ()  # the axes whose sizes a compiler leaves open
+    levels: tuple[int, ...] = ()  # the numbers of the regions whose transforms follow it, where that is known
 
     def __post_init__(self) -> None:
         words = (self.dtype, self.device, self.form)

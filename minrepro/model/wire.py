@@ -56,6 +56,7 @@ def read_tensor(data: TensorDescription) -> Tensor:
         data.get("leaf", True),
         form=data.get("form", "dense"),
         dynamic=tuple(data.get("dynamic", ())),
+        levels=tuple(data.get("levels", ())),
     )
 
 

@@ -61,7 +61,9 @@ JAX_OPTIONS = (
 )
 
 OUT_OF_MEMORY = re.compile(
-    r"out of memory|RESOURCE_EXHAUSTED|ALLOC(ATION)?_FAILED|OUT_OF_MEMORY|OOM when|can't allocate", re.I
+    r"out of memory|ALLOC(ATION)?_FAILED|OUT_OF_MEMORY|OOM when|can't allocate"
+    r"|RESOURCE_EXHAUSTED(?!.*shared memory)",  # that is a limit of one kernel, however much memory is free
+    re.I,
 )
 OBSERVED_PREFIX = "@observed "
 LAYER_INPUT = "layer input"  # the kind of an observer's line that says what a layer was called with

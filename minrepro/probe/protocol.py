@@ -96,6 +96,7 @@ class TensorDescription(_Array, total=False):
     leaf: bool
     form: str
     dynamic: list[int]
+    levels: list[int]
     path: list[int]  # for a result, its place in what the call returned
 
 

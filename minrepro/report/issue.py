@@ -10,15 +10,15 @@ from typing import Any
 
 from minrepro.model.failure import Failure
 from minrepro.model.messages import printable
-from minrepro.model.recording import Event, Recording
+from minrepro.model.recording import Recording
 from minrepro.model.report import Cause, Note, Report, Verified
+from minrepro.report.last_ops import last_ops
 from minrepro.report.summary import condition_line, incident_lines
 from minrepro.symptoms import symptom_of
 
 # Together these stay within GitHub's 65,536 characters for an issue.
 _MAX_LOG, _MAX_SOURCE, _MAX_NOTES, _MAX_NOTE = 6000, 30_000, 14, 400
 _MAX_CAUSE = 800
-_LAST_OPS = 12
 _START_UP_LINE = re.compile(
     r"^(.*(absl::InitializeLog|cpu_feature_guard|oneDNN custom operations)|To enable the following instr).*\n",
     re.MULTILINE,
@@ -72,13 +72,6 @@ def explanation_text(report: Report, with_values: bool) -> str:
     return "\n\n".join(part for part in parts if part and isinstance(part, str))
 
 
-def _describe(event: Event) -> str:
-    operands = ", ".join(str(operand.tensor) for operand in event.operands[:6])
-    return f"{event.call.target}({operands})"[:250] + (
-        f"  # {event.call.location}"[:100] if event.call.location else ""
-    )
-
-
 def _system(environment: Mapping[str, Any], framework: str | None) -> str:
     labels = {**_LABELS, "cuda": "CUDA used to build PyTorch"} if framework == "torch" else _LABELS
     facts = {key: value for key, value in environment.items() if key not in ("packages", "gpu_index") and value}
@@ -122,9 +115,7 @@ def _parts(report: Report, failure: Failure, source: str | None, recording: Reco
             fenced(source, "python") if len(source) <= _MAX_SOURCE else "The script is too long to quote: see repro.py."
         )
     elif recording is not None and recording.events:
-        code = "No script reproduces it. The last ops:\n\n" + fenced(
-            "\n".join(map(_describe, recording.events[-_LAST_OPS:]))
-        )
+        code = "No script reproduces it. The last ops:\n\n" + fenced(last_ops(recording))
     else:
         code = "No script reproduces it."
     analysis = explanation_text(report, with_values=False)

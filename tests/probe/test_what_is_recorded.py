@@ -132,3 +132,4 @@ def test_the_errors_that_cuda_and_cudnn_name():
         assert is_sticky(f"CUDA error: {text}")
     assert not is_sticky("CUDA_ERROR_ILLEGAL_STATE")
     assert is_out_of_memory("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED")
+    assert not is_out_of_memory("RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 262144")

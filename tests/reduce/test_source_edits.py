@@ -28,6 +28,7 @@ from minrepro.reduce.source.tree import Tree, code
         ("f(x.half(), torch.bfloat16)", "in float32", "f(x.float(), torch.float32)"),
         ("shard_map(f, mesh=m)(x)", "with check_vma=False in shard_map", "shard_map(f, mesh=m, check_vma=False)(x)"),
         ("jvp(f, (x,), (t,))", "without jvp", "(f(*(x,)),) * 2"),
+        ("linearize(f, x)", "without linearize", "(f(x), f)"),
         ("f(x.cuda(), 'cuda:0', 'nccl')", "on the CPU", "f(x.to('cpu'), 'cpu', 'gloo')"),
         ("for _ in range(3): f(x)", "with one turn of each loop", "for _ in range(1): f(x)"),
     ],

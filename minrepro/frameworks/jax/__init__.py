@@ -12,7 +12,7 @@ from minrepro.frameworks.domains import Departure
 from minrepro.frameworks.jax import calls, guesses, privacy, rules, variants
 from minrepro.frameworks.jax.checks import JaxChecks
 from minrepro.frameworks.jax.pasting import JaxPaste
-from minrepro.frameworks.jax.render import INSIST_ON_GPU, JaxWriter
+from minrepro.frameworks.jax.render import DERIVATIVES, INSIST_ON_GPU, JaxWriter
 from minrepro.frameworks.pasting import Paste
 from minrepro.model.coarsening import Coarsening
 from minrepro.model.details import Timings, WrongGraph, WrongValue
@@ -83,7 +83,7 @@ class Jax(Framework):
         return env.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0")
 
     def shape_only(self, program: Program) -> Script | None:
-        plain = program.without_regions(*(region for region in program.regions if region.kind in ("grad", "jvp")))
+        plain = program.without_regions(*(region for region in program.regions if region.kind in DERIVATIVES))
         return self.render(replace(guesses.within(plain, "eval_shape"), free_bytes=None))
 
     def on_cpu(self, program: Program) -> Program:

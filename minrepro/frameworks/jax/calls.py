@@ -7,9 +7,14 @@ from minrepro.model.program import Call
 
 OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 SHARD_MAP = "jax.shard_map"
+DEVICE_PUT = "jax.device_put"
+CONSTRAINT = "jax.lax.with_sharding_constraint"
 _AROUND_OPS = (
     SHARD_MAP,
-    *(f"jax.{name}" for name in ("device_put", "make_mesh", "sharding.NamedSharding", "sharding.PartitionSpec")),
+    *(
+        f"jax.{name}"
+        for name in ("device_put", "pure_callback", "make_mesh", "sharding.NamedSharding", "sharding.PartitionSpec")
+    ),
     *(f"jax.lax.{name}" for name in ("scan", "while_loop", "with_sharding_constraint")),
 )
 _NAMESPACES = r"jax\.(lax|lax\.linalg|numpy|numpy\.linalg|numpy\.fft|nn|image|experimental\.rnn)"
@@ -17,3 +22,7 @@ _NAMESPACES = r"jax\.(lax|lax\.linalg|numpy|numpy\.linalg|numpy\.fft|nn|image|ex
 
 def is_operation(call: Call) -> bool:
     return call.target in _AROUND_OPS or is_listed(call, "jax", _NAMESPACES)
+
+
+def is_placement(call: Call) -> bool:
+    return call.target in (DEVICE_PUT, CONSTRAINT)

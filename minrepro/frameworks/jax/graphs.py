@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from minrepro.frameworks.jax.calls import SHARD_MAP
+from minrepro.frameworks.jax.calls import CONSTRAINT, DEVICE_PUT, SHARD_MAP
 from minrepro.frameworks.jax.custom import lift_custom
 from minrepro.frameworks.jax.lift import Equation, Opaque, literal, make_call, public_call
+from minrepro.frameworks.transforms import CONSTANT
 from minrepro.model.expressions import inlined
 from minrepro.model.literals import Lambda, Parameter, Ref, Value
 from minrepro.model.program import Arg, Call, CallResult, Program, Region
@@ -36,6 +37,8 @@ _IDENTITIES = (
     "copy",
     "name",
 )
+_RETURN_ONE = ("reduce_window", "reduce", "dot_product_attention", "pure_callback")  # their primitives return lists
+_OWN_GRADIENTS = ("custom_vjp_call", "custom_lin")  # where they have no jaxpr
 _PLAIN_SCALARS = ("float32", "int32", "bool")
 
 
@@ -49,10 +52,27 @@ def _bodies(equation: dict[str, Any]) -> list[dict[str, Any]]:
     return [body["jaxpr"] for body in found if isinstance(body, dict) and "jaxpr" in body][:1]
 
 
-class Lifter:
-    """Builds one Program from a recorded graph."""
+def _closed_over(jaxpr: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the arrays that a jaxpr reads, and that are neither its inputs nor made by it."""
+    equations = jaxpr["equations"]
+    defined = {atom.get("id") for atom in (*jaxpr["in"], *(atom for each in equations for atom in each["out"]))}
+    read = {atom["id"]: atom for each in equations for atom in each["in"] if atom["array"] and "id" in atom}
+    return [atom for number, atom in read.items() if number not in defined]
 
-    def __init__(self, graph: dict[str, Any]) -> None:
+
+def _is_on_a_mesh(sharding: Any) -> bool:
+    return isinstance(sharding, dict) and "apply" in sharding
+
+
+class Lifter:
+    """Builds one Program from a recorded graph.
+
+    With `as_compiled`, it keeps what only the compiler sees: which values are constants, and where they lie on a mesh.
+    """
+
+    def __init__(self, graph: dict[str, Any], as_compiled: bool = False) -> None:
+        self._graph = graph
+        self._as_compiled = as_compiled
         self._signatures = graph.get("signatures", {})
         self._device = graph["device"]
         self._tensors: dict[str, Tensor] = {}
@@ -102,6 +122,8 @@ class Lifter:
         """The equations of a library's own `jit` know no line of the user's, so they get that of their `caller`."""
         scope: dict[int, Value] = {}
         self._define(jaxpr["in"], arguments, scope)
+        for atom in _closed_over(jaxpr) if self._as_compiled else ():
+            scope[atom["id"]] = self._as_constant(self._new(atom["array"]))
         for recorded in jaxpr["equations"]:
             equation = {**recorded, "location": recorded.get("location") or caller}
             operands = [self._read(atom, scope) for atom in equation["in"]]
@@ -111,11 +133,27 @@ class Lifter:
                 self._define(
                     equation["out"], self._inline(body, operands, regions + region, equation["location"]), scope
                 )
-            if name in _IDENTITIES:
+            if name == "sharding_constraint" and self._as_compiled:
+                placed = self._placed(CONSTRAINT, operands[0], equation["params"].get("sharding"), regions)
+                self._define(equation["out"], [placed], scope)
+            elif name in _IDENTITIES:
                 self._define(equation["out"], operands, scope)
             elif not bodies and None not in operands:
                 self._lift(equation, operands, regions, scope)
         return [self._read(atom, scope) for atom in jaxpr["out"]]
+
+    def _as_constant(self, ref: Ref) -> Ref:
+        self._tensors[ref.name] = replace(self._tensors[ref.name], form=CONSTANT)
+        return ref
+
+    def _placed(self, target: str, value: Value, sharding: Any, regions: tuple[Region, ...] = ()) -> Value:
+        """Add the call that puts a tensor on a mesh, and return its result. Without a mesh, return the tensor."""
+        if not isinstance(value, Ref) or not _is_on_a_mesh(sharding):
+            return value
+        result = CallResult(f"t{next(self._numbers)}", self._tensors[value.name])
+        self._tensors[result.name] = result.tensor
+        self._calls.append(Call(target, (Arg("x", value), Arg("sharding", literal(sharding))), (result,), regions))
+        return Ref(result.name)
 
     def _tensor(self, value: Value) -> Tensor | None:
         return self._tensors[value.name] if isinstance(value, Ref) else None
@@ -125,6 +163,11 @@ class Lifter:
     ) -> None:
         name = recorded["primitive"]
         equation = Equation(name, tuple(operands), recorded["params"], self._signatures.get(name))
+        if name in _OWN_GRADIENTS and operands:  # the user's function is code, so a plain one takes its place
+            plain = replace(make_call("jax.numpy.sin", x=operands[-1]), location=recorded.get("location"))
+            own = Region("custom_vjp", number=next(self._numbers))
+            self._add(replace(plain, regions=(*regions, own)), {**recorded, "many": False}, scope)
+            return
         lifted = lift_custom(equation, self._tensor)
         call = lifted.call if lifted else public_call(equation)
         if call is None:
@@ -145,12 +188,14 @@ class Lifter:
         self._calls.append(replace(weighted, results=(product,), regions=regions, location=call.location))
 
     def _add(self, call: Call, equation: dict[str, Any], scope: dict[int, Value]) -> None:
-        returns_many = equation["many"] and call.name not in ("reduce_window", "reduce", "dot_product_attention")
+        returns_many = equation["many"] and call.name not in _RETURN_ONE
         outputs = equation["out"][: 3 if call.name == "lstm" else None if returns_many else 1]
         results = []
         for index, atom in enumerate(outputs):
             if atom["array"] is not None:
                 scope[atom["id"]] = ref = self._new(atom["array"])
+                if self._as_compiled and all(self._tensors[name].form == CONSTANT for name in call.operands):
+                    self._as_constant(ref)
                 results.append(CallResult(ref.name, self._tensors[ref.name], (index,) if returns_many else ()))
         self._calls.append(replace(call, results=tuple(results) or self._stand_in(call, returns_many)))
 
@@ -165,6 +210,23 @@ class Lifter:
     def jaxpr(self, jaxpr: dict[str, Any]) -> Program:
         self._inline(jaxpr, (), ())
         return self._program()
+
+    def jitted(self) -> Program:
+        """Return the graph inside its jit, on inputs that lie where the user's did."""
+        jaxpr = self._graph["jaxprs"][0]
+        given = zip(jaxpr["in"], itertools.chain(self._graph.get("in_shardings", ()), itertools.repeat(None)))
+        arguments = [self._placed(DEVICE_PUT, self._read(atom, {}), sharding) for atom, sharding in given]
+        # The results change as calls are dropped, so they all get the first sharding that any of them had.
+        sharding = next(filter(_is_on_a_mesh, self._graph.get("out_shardings", ())), None)
+        options = (Arg.option("out_shardings", literal(sharding)),) if sharding else ()
+        results = self._inline(jaxpr, arguments, (Region("jit", options),))
+        needed = {result.name for result in results if isinstance(result, Ref)}
+        live = []  # JAX removes the other calls before it compiles
+        for call in reversed(self._calls):
+            if any(result.name in needed for result in call.results):
+                needed.update(call.operands)
+                live.append(call)
+        return self._program().with_calls(reversed(live))
 
     def loop(self, recorded: dict[str, Any]) -> Program:
         """Return a loop of one turn, or of none, that carries only the part whose type its body changes."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import family_of, is_heavy, is_named_in
+from minrepro.frameworks.jax.calls import is_placement
 from minrepro.frameworks.jax.custom import ATTENTION, LSTM, with_boolean_mask
 from minrepro.frameworks.jax.graphs import Lifter
+from minrepro.frameworks.jax.render import DERIVATIVES
 from minrepro.frameworks.jax.variants import LOOP
+from minrepro.frameworks.transforms import CONSTANT
 from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
 from minrepro.model.messages import is_out_of_memory
@@ -18,6 +22,7 @@ from minrepro.model.program import Call, Program, Region
 from minrepro.model.recording import Event, Recording
 from minrepro.model.tensor import Values
 
+_OF_CONSTANTS_OR_SHARDINGS = re.compile(r"constant|shard|spmd|partition", re.IGNORECASE)  # only orders the guesses
 _SUSPECTS = 8
 _LONG = 200  # calls, which take seconds to compile
 _RECENT_GRAPHS = 4
@@ -25,7 +30,8 @@ _SMALL_INTEGERS = 3  # their sums of products seldom overflow
 
 
 def within(program: Program, *kinds: str) -> Program:
-    regions = tuple(Region(kind) for kind in kinds)
+    """Return the program inside regions of these kinds, outermost first. Two of one kind get different numbers."""
+    regions = tuple(Region(kind, number=-kinds[:depth].count(kind)) for depth, kind in enumerate(kinds))
     return replace(program, calls=tuple(replace(call, regions=regions + call.regions) for call in program.calls))
 
 
@@ -112,6 +118,20 @@ def _suspects(program: Program, message: str) -> list[Call]:
     return sorted({kind(call): call for call in reversed(named)}.values(), key=priority)[:_SUSPECTS]
 
 
+def _nests(transforms: list[str]) -> list[tuple[str, ...]]:
+    """Return the transforms to try, outermost first: each that has rules for ops alone, and then all of them."""
+    with_rules = [kind for kind in transforms if kind == "vmap" or kind in DERIVATIVES]
+    nests = [(kind,) for kind in reversed(with_rules)]
+    return list(dict.fromkeys([*nests, (*with_rules, "jit"), tuple(transforms)]))
+
+
+def _under(program: Program, nest: tuple[str, ...]) -> Program:
+    if not DERIVATIVES.isdisjoint(nest):
+        # Scalars are mostly constants, such as the start of a reduction, and some cannot be differentiated.
+        program = program.map_inputs(lambda tensor: replace(tensor, requires_grad=tensor.is_float and tensor.rank > 0))
+    return within(program, *nest)
+
+
 def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
     graph = recording.graphs.get(event.graph or "", {})
     if graph.get("loop"):
@@ -120,15 +140,10 @@ def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]
         )
     for program in Lifter(graph).shard_maps(graph["shard_map"]) if graph.get("shard_map") else ():
         yield Guess("the shard_map, with a plain body", _with_settings(program, recording, event))
-    transforms = graph.get("transforms", [])
-    # A derivative does not return what its function does, so it goes outermost.
-    outer = [kind for kind in ("grad", "jvp") if kind in transforms][:1] + (["vmap"] if "vmap" in transforms else [])
     for program in programs_of(recording, event):
         yield Guess("what was being traced", program)
-        # Scalars are mostly constants, such as the start of a reduction, and some cannot be differentiated.
-        program = program.map_inputs(lambda t: replace(t, requires_grad=bool(t.is_float and t.rank and outer)))
-        yield Guess("what was being traced, under its transforms", within(program, *outer, "jit"))
-        yield Guess("what was being traced, under its transforms", within(program, *outer[:1]))
+        for nest in _nests(graph.get("transforms", [])):
+            yield Guess("what was being traced, under its transforms", _under(program, nest))
 
 
 def _up_to_largest(program: Program) -> Program:
@@ -151,6 +166,26 @@ def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
         yield whole
         yield from replay.on_other_values(whole, recording)
         yield from replay.beside_a_ballast(whole, recording)
+
+
+def _as_compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+    """Yield the computation with its constants and its shardings, if it has any."""
+    graph = recording.graphs.get(event.graph or "")
+    if graph is None or not graph["jaxprs"]:
+        return
+    program = _with_settings(Lifter(graph, as_compiled=True).jitted(), recording, event)
+    for call in _suspects(program, recording.failure.message):
+        if _has_constants(alone := program.with_calls([call])):
+            yield Guess("a likely op alone, on its constants", alone, family_of(call))
+    is_placed = any(region.options for region in program.regions) or any(map(is_placement, program.calls))
+    if program.calls and (is_placed or _has_constants(program)):
+        whole = Guess("the whole computation, with its constants and shardings", program)
+        yield whole
+        yield from replay.on_other_values(whole, recording)
+
+
+def _has_constants(program: Program) -> bool:
+    return any(tensor.form == CONSTANT for tensor in program.inputs.values())
 
 
 def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> Iterator[ProgramGuess]:
@@ -204,4 +239,11 @@ def miscompiled(recording: Recording, details: WrongGraph) -> Iterator[ProgramGu
 
 def errors(recording: Recording) -> Iterator[ProgramGuess]:
     for event in () if recording.is_outside_ops else _suspect_events(recording):
-        yield from _while_tracing(recording, event) if event.phase == "trace" else _compiled(recording, event)
+        if event.phase == "trace":
+            yield from _while_tracing(recording, event)
+            continue
+        sources = [_compiled, _as_compiled]
+        if _OF_CONSTANTS_OR_SHARDINGS.search(recording.failure.message):
+            sources.reverse()
+        for source in sources:
+            yield from source(recording, event)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from minrepro.model.literals import Symbol, Value, from_json
+from minrepro.model.literals import Lambda, Parameter, Symbol, Value, from_json
 from minrepro.model.program import Arg, Call
 
 _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": "all", "or": "any"}
@@ -138,6 +138,14 @@ def _indexed(equation: Equation) -> Call:
     return make_call(f"jax.lax.{equation.primitive.replace('-', '_')}", **required)
 
 
+def _callback(equation: Equation) -> Call:
+    """The user's function is code, and is not recorded. One that returns its first operand takes its place."""
+    operand = equation.operands[0]
+    same = Lambda(("block",), Parameter("block"))
+    options = equation.options(vmap_method=None)
+    return make_call("jax.pure_callback", *options, callback=same, result_shape_dtypes=operand, operand=operand)
+
+
 def _generic(equation: Equation) -> Call:
     signature, operands = equation.signature, equation.operands
     if signature is None or "jaxprs" in equation.params:  # the public function takes functions in their place
@@ -176,6 +184,7 @@ def _rule_for(name: str) -> Callable[[Equation], Call]:
 _RULES: dict[str, Callable[[Equation], Call]] = {
     "conv_general_dilated": _convolution,
     "dot_general": _dot,
+    "pure_callback": _callback,
     "reduce": lambda e: make_call(
         "jax.lax.reduce",
         operand=e.operands[0],
@@ -193,5 +202,5 @@ def public_call(equation: Equation) -> Call | None:
     """Return the public call, or None where there is none. The results of such an equation become inputs."""
     try:
         return _rule_for(equation.primitive)(equation)
-    except (Opaque, KeyError):
+    except (Opaque, KeyError, IndexError):
         return None

@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from minrepro.frameworks.jax import tensors
 from minrepro.frameworks.jax.calls import OPERATORS, SHARD_MAP
+from minrepro.frameworks.transforms import Transform, Transforms
 from minrepro.frameworks.writer import Body, Writer, indented, tuple_text
+from minrepro.model.expressions import nodes
 from minrepro.model.literals import Apply, Parameter, Ref, Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor
@@ -16,7 +18,26 @@ from minrepro.probe.layout import JAX_OPTIONS
 INSIST_ON_GPU = 'assert jax.default_backend() == "gpu", "this script needs a GPU"'  # or JAX would use the CPU
 _MODULES = {"jax.numpy.": "jnp.", "jax.lax.": "lax.", "jax.experimental.rnn.": "rnn."}
 _BASIC_CONVOLUTION = {"lhs", "rhs", "window_strides", "padding", "precision", "preferred_element_type"}
-_WRAPPERS = {"jit": "jax.jit", "remat": "jax.checkpoint"}
+_PLACES = {"jax.make_mesh": "mesh", "jax.sharding.NamedSharding": "sharding"}  # with their names in a script
+_ONE_DEVICE = 'mesh=jax.sharding.Mesh(jax.devices()[:1], "i"), in_specs=jax.P(), out_specs=jax.P()'
+TRANSFORMS = Transforms(
+    {
+        "jit": Transform("jax.jit({f}{options})({operands})", takes_all=True),
+        "remat": Transform("jax.checkpoint({f})({operands})", takes_all=True),
+        "shard_map": Transform(f"jax.shard_map({{f}}, {_ONE_DEVICE})({{operands}})", takes_all=True),
+        "eval_shape": Transform("jax.eval_shape({f}, {operands})", takes_all=True),
+        "hlo": Transform('print(jax.jit({f}).lower({operands}).as_text("hlo"))', takes_all=True),
+        "vmap": Transform("jax.vmap({f})({batches})"),
+        "grad": Transform("jax.grad({f}{argnums})({operands})", differentiates=True, takes_all=True, takes_scalar=True),
+        "jvp": Transform("jax.jvp({f}, {tuple}, {tuple})[1]", differentiates=True),
+        "linearize": Transform("jax.linearize({f}, {operands})[1]({operands})", differentiates=True),
+        "linear_transpose": Transform(
+            "jax.linear_transpose({f}, {operands})(1.0)[0]", differentiates=True, takes_scalar=True
+        ),
+    },
+    stack="jnp.stack",
+)
+DERIVATIVES = frozenset(kind for kind, transform in TRANSFORMS.by_kind.items() if transform.differentiates)
 
 
 def _is_array(arg: Arg) -> bool:
@@ -45,7 +66,16 @@ class JaxWriter(Writer):
     def literal(self, value: Value) -> str:
         if isinstance(value, tuple) and value and isinstance(value[0], Symbol) and value[0].name.endswith("Numbers"):
             return f"{value[0].name}({', '.join(map(self.literal, value[1:]))})"
+        if isinstance(value, Apply) and value.target in _PLACES and self._deserves_name(value):
+            return self.defined(_PLACES[value.target], super().literal(value))
         return super().literal(value)
+
+    def _deserves_name(self, value: Value) -> bool:
+        """Return whether a mesh or a sharding is used twice, or would make the line of a transform too long."""
+        options = (option for region in self.program.regions for option in region.options)
+        if any(value in nodes(option.value) for option in options):
+            return True
+        return sum(value in nodes(arg.value) for call in self.program.calls for arg in call.args) > 1
 
     def tensor(self, tensor: Tensor, name: str) -> str:
         data = self.data(tensor, name)
@@ -75,24 +105,15 @@ class JaxWriter(Writer):
         return call
 
     def apply_region(self, region: Region, body: Body, lines: list[str]) -> str:
+        if region.kind in TRANSFORMS.by_kind:
+            return TRANSFORMS.applied(self, region, body, lines)
+        name = self._named(self.function(body.parameters, body.lines, body.returned, lines), lines)
         operands = ", ".join(body.parameters)
-        if region.kind == "grad":
-            return self._gradient(body, lines)
-        if region.kind in ("scan", "while"):
-            return self._loop(region, body, lines)
-        function = self.function(body.parameters, body.lines, body.returned, lines)
-        if region.kind == "vmap":
-            return f"jax.vmap({function})({', '.join(f'{name}[None]' for name in body.parameters)})"
-        if region.kind == "jvp":
-            return f"jax.jvp({function}, {tuple_text(body.parameters)}, {tuple_text(body.parameters)})[0]"
         if region.kind == "cond":
-            name = self._named(function, lines)
             return f"lax.cond(jnp.array(True), {name}, {name}, {operands})"
-        if region.kind == "eval_shape":
-            return f"jax.eval_shape({function}, {operands})"
-        if region.kind == "hlo":
-            return f'print(jax.jit({function}).lower({operands}).as_text("hlo"))'
-        return f"{_WRAPPERS.get(region.kind, 'jax.jit')}({function})({operands})"
+        if region.kind == "custom_vjp":
+            return f"{self._with_own_gradient(name, body, lines)}({operands})"
+        return self._loop(region, f"{name}({operands})")
 
     def _named(self, function: str, lines: list[str]) -> str:
         if function.isidentifier():
@@ -101,24 +122,20 @@ class JaxWriter(Writer):
         lines.append(f"{name} = {function}")
         return name
 
-    def _loop(self, region: Region, body: Body, lines: list[str]) -> str:
-        """Return two turns that carry the body's own results."""
-        name = self._named(self.function(body.parameters, body.lines, body.returned, lines), lines)
-        step = f"{name}({', '.join(body.parameters)})"
+    def _with_own_gradient(self, function: str, body: Body, lines: list[str]) -> str:
+        """Return the function as a `custom_vjp`. The user's rule is not recorded, so this one gives zeros."""
+        name = self.new_name("custom")
+        zeros = tuple_text(["None"] * len(body.parameters))
+        lines.append(f"{name} = jax.custom_vjp({function})")
+        lines.append(f"{name}.defvjp(lambda *x: ({function}(*x), None), lambda *_: {zeros})")
+        return name
+
+    def _loop(self, region: Region, step: str) -> str:
+        """Return two turns that carry the results of `step`."""
         if region.kind == "scan":
             unroll = ", unroll=True" if region.get("unroll") else ""
             return f"lax.scan(lambda *_: ({step}, None), {step}, None, length=2{unroll})[0]"
         return f"lax.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, {step}), (0, {step}))[1]"
-
-    def _gradient(self, body: Body, lines: list[str]) -> str:
-        real = [(text, t) for text, t in zip(body.returns, body.results) if t.is_float]
-        terms = [f"jnp.abs({text}).sum()" if "complex" in t.dtype else f"{text}.sum()" for text, t in real]
-        total = " + ".join(terms) or f"{(body.returns or ['jnp.zeros(())'])[0]}.sum() * 1.0"
-        floats = [index for index, tensor in enumerate(body.operands) if tensor.is_float]
-        chosen = [index for index in floats if body.operands[index].requires_grad] or floats[:1] or [0]
-        argnums = "" if chosen == [0] else f", {chosen[0] if len(chosen) == 1 else tuple_text(chosen)}"
-        function = self.function(body.parameters, body.lines, total, lines)
-        return f"jax.grad({function}{argnums})({', '.join(body.parameters)})"
 
     def setting_lines(self) -> list[str]:
         options = {name: value for name, value in self.program.settings.items() if name in JAX_OPTIONS}

@@ -12,6 +12,7 @@ from minrepro.frameworks.torch import compiled, kernels, wrappers
 from minrepro.frameworks.torch.aliases import with_shared_memory
 from minrepro.frameworks.torch.calls import RNN_MODULES
 from minrepro.frameworks.torch.lift import backward_call, normalised, public
+from minrepro.frameworks.torch.regions import transforms_in
 from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
 from minrepro.model.messages import headline, is_sticky
@@ -20,6 +21,7 @@ from minrepro.model.recording import Event, Recording
 from minrepro.model.strides import Shape
 from minrepro.model.tensor import Tensor, Values
 
+_FEEDING_CALLS = 4
 _MAX_HISTORY = 24
 _MAX_NODES_OF_A_CALL = 8
 _TAILS = (48, 600)
@@ -77,6 +79,11 @@ class Guesser:
         return self._outermost(parent) if parent else event
 
     def _link(self, events: Sequence[Event], lift: bool = True) -> Program:
+        """Return the calls outside any `torch.func` transform. Most failures need none."""
+        program = self._link_in_transforms(events, lift)
+        return program.without_regions(*transforms_in(program))
+
+    def _link_in_transforms(self, events: Sequence[Event], lift: bool = True) -> Program:
         program = replay.link((normalised(public(event) if lift else event) for event in events), self._recording)
         return replace(program, settings={**program.settings, "synchronize": True}) if self._is_sticky else program
 
@@ -137,6 +144,17 @@ class Guesser:
                 yield self._link([_with_result(event)])
             yield self._link([_with_result(event)], lift=False)
 
+    def _in_transforms(self, event: Event) -> Iterator[ProgramGuess]:
+        """Yield the call under its transforms. Where a gradient has failed, one of those takes it."""
+        is_written = event.node < 0 or _is_written(event)
+        for call in [event] if is_written else filter(_is_written, self._forward_of(event)):
+            feeding = replay.feeding(self._top, call, _FEEDING_CALLS)[:-1]
+            inside = [each for each in feeding if each.call.regions == call.call.regions]
+            for description, before in (("the failing op", []), ("the ops that feed it", inside)):
+                program = self._link_in_transforms([*before, _with_result(call)])
+                if call.replayable and transforms_in(program):
+                    yield Guess(f"{description}, under its transforms", program, family_of(program.calls[-1]))
+
     def _earlier(self, family: str, before: int, in_backward: bool) -> list[Program]:
         """Return the distinct calls of a family that came before, each as it would stand alone."""
         same = [e for e in (*self._recording.earlier, *self._events) if family_of(e.call) == family]
@@ -190,7 +208,7 @@ class Guesser:
         if not self._top:
             return
         last = self._top[-1]
-        depths = (None,) if _is_backward_call(last) else (4, None)
+        depths = (None,) if _is_backward_call(last) else (_FEEDING_CALLS, None)
         for depth in depths:
             yield Guess("the ops that feed it", self._link(replay.feeding(self._top, last, depth)), op)
         yield Guess("the whole step", self.steps(1), op)
@@ -280,6 +298,8 @@ class Guesser:
         yield from alone
         if recording.error_details.is_batching:
             return
+        if known is not None:
+            yield from self._in_transforms(known)
         # Before any wider guess, which would fill the device with the job's own tensors and fail on this card alone.
         if alone:
             yield from replay.under_memory_limit(alone[0], recording)

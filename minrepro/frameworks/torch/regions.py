@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from minrepro.frameworks.transforms import Transform, Transforms
 from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.literals import Value
 from minrepro.model.program import Arg, Program, Region
@@ -19,8 +20,19 @@ HEADERS = {
     "meta": 'with torch.device("meta")',
     "repeat": "for _ in range(2)",
 }
-# These change no shape, and nothing can be observed inside them.
-OPAQUE = ("compile", "checkpoint", "ddp", "cuda_graph", "stream", "repeat")
+TRANSFORMS = Transforms(
+    {
+        "vmap": Transform("torch.vmap({f}{options})({batches})"),
+        "grad": Transform(
+            "torch.func.grad({f}{argnums})({operands})", differentiates=True, takes_all=True, takes_scalar=True
+        ),
+        "jvp": Transform("torch.func.jvp({f}, {tuple}, {tuple})[1]", differentiates=True),
+        "functionalize": Transform("torch.func.functionalize({f})({operands})", takes_all=True),
+    },
+    stack="torch.stack",
+)
+# The calls inside these have the shapes that they have without them, and nothing can be observed there.
+OPAQUE = ("compile", "checkpoint", "ddp", "cuda_graph", "stream", "repeat", *TRANSFORMS.by_kind)
 _GROUP_OF_ONE = 'dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)'
 
 
@@ -37,6 +49,10 @@ def with_options(program: Program, kind: str, **options: Value) -> Program:
 
 def with_compile_options(program: Program, **options: Value) -> Program:
     return with_options(program, "compile", **options)
+
+
+def transforms_in(program: Program) -> list[Region]:
+    return [region for region in program.regions if region.kind in TRANSFORMS.by_kind]
 
 
 def options_text(writer: Writer, region: Region, *own: str) -> str:
@@ -91,6 +107,8 @@ def _data_parallel(writer: Writer, region: Region, body: Body) -> str:
 
 
 def applied(writer: Writer, region: Region, body: Body, lines: list[str]) -> str:
+    if region.kind in TRANSFORMS.by_kind:
+        return TRANSFORMS.applied(writer, region, body, lines)
     if region.kind == "ddp":
         return _data_parallel(writer, region, body)
     return (_checkpointed if region.kind == "checkpoint" else _compiled)(writer, region, body, lines)

@@ -162,6 +162,7 @@ class TorchWriter(Writer):
 
     def _work(self, keeps_result: bool) -> list[str]:
         program = self.program
+        self.makes_layers_once |= bool(regions.transforms_in(program))  # a transform refuses to draw their weights
         self.imports = (*self.imports, *(("", f"import {module}") for module in library_modules(program)))
         if keeps_result:
             self.keep |= {result.name for result in program.calls[-1].results[:1]}

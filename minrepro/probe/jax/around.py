@@ -1,33 +1,22 @@
-"""The errors of what stands around ops: a loop whose carry changes its type, and arrays that do not fit a sharding."""
+"""What stands around ops: the options of a jit, a loop whose carry changes its type, and a shard_map's specs."""
 
 from __future__ import annotations
 
 from types import FrameType
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import jax
 
-from .graphs import Encoder, describe_array, open_jaxpr
+from .graphs import Encoder, describe_array, open_jaxpr, placement
 
 _LOOPS = {"scan": "jaxpr", "while_loop": "body_jaxpr"}  # with the variable that holds the body
 
 
-def _applied(target: str, *args: Any, **keywords: Any) -> dict[str, Any]:
-    return {"apply": target, "args": list(args), "keywords": [list(item) for item in keywords.items()]}
-
-
-def placement(value: Any) -> dict[str, Any] | None:
-    """Return the call that makes a sharding, a mesh or a partition spec, or None for anything else."""
-    sharding = jax.sharding
-    if isinstance(value, sharding.NamedSharding) and isinstance(value.mesh, sharding.Mesh):
-        return _applied("jax.sharding.NamedSharding", placement(value.mesh), placement(value.spec))
-    if isinstance(value, sharding.Mesh):
-        kinds = [{"symbol": f"jax.sharding.AxisType.{kind.name}"} for kind in getattr(value, "axis_types", None) or ()]
-        options = {"axis_types": kinds} if kinds else {}
-        return _applied("jax.make_mesh", list(value.devices.shape), list(map(str, value.axis_names)), **options)
-    if isinstance(value, sharding.PartitionSpec):
-        return _applied("jax.sharding.PartitionSpec", *Encoder().value(tuple(value)))
-    return None
+def jit_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the name of a function that is being lowered, and where its inputs and outputs lie on a mesh."""
+    options = {"function": str(arguments.get("fun_name", ""))}
+    shardings = {side: list(map(placement, arguments.get(side, ()))) for side in ("in_shardings", "out_shardings")}
+    return {**options, **{side: each for side, each in shardings.items() if any(each)}}
 
 
 def _leaves(tree: Any) -> list[Any]:

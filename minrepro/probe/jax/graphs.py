@@ -44,6 +44,24 @@ def location_in(traceback: Any) -> str | None:
     return None
 
 
+def _applied(target: str, *args: Any, **keywords: Any) -> dict[str, Any]:
+    return {"apply": target, "args": list(args), "keywords": [list(item) for item in keywords.items()]}
+
+
+def placement(value: Any) -> dict[str, Any] | None:
+    """Return the call that makes a sharding, a mesh or a partition spec, or None for anything else."""
+    sharding = jax.sharding
+    if isinstance(value, sharding.NamedSharding) and isinstance(value.mesh, sharding.Mesh):
+        return _applied("jax.sharding.NamedSharding", placement(value.mesh), placement(value.spec))
+    if isinstance(value, sharding.Mesh):
+        kinds = [{"symbol": f"jax.sharding.AxisType.{kind.name}"} for kind in getattr(value, "axis_types", None) or ()]
+        options = {"axis_types": kinds} if kinds else {}
+        return _applied("jax.make_mesh", list(value.devices.shape), list(map(str, value.axis_names)), **options)
+    if isinstance(value, sharding.PartitionSpec):
+        return _applied("jax.sharding.PartitionSpec", *Encoder().value(tuple(value)))
+    return None
+
+
 def _is_dtype(value: Any) -> bool:
     is_scalar_type = isinstance(value, type) and (issubclass(value, np.generic) or hasattr(value, "dtype"))
     return isinstance(value, np.dtype) or is_scalar_type
@@ -70,6 +88,8 @@ class Encoder:
             return {"dtype": np.dtype(value).name}
         if isinstance(value, (tuple, list, range)) and len(value) <= _MAX_SEQUENCE:
             return [self.value(item) for item in value]
+        if isinstance(value, jax.sharding.NamedSharding) and (made := placement(value)):
+            return made
         if isinstance(value, core.Primitive):
             return {"opaque": "Primitive", "name": value.name}
         return {"opaque": type(value).__name__}

@@ -7,7 +7,6 @@ function that was called. Reading them after the fact costs a healthy run nothin
 from __future__ import annotations
 
 import inspect
-import os
 import re
 from types import FrameType, TracebackType
 from typing import Any
@@ -16,11 +15,10 @@ import jax
 from jax._src import core
 
 from ..locations import frames_of, installed_package, is_users
-from .around import changed_carry, placement, refused_shard_map
-from .graphs import Encoder, describe_array, open_jaxpr
+from .around import changed_carry, refused_shard_map
+from .graphs import Encoder, describe_array, open_jaxpr, placement
+from .transforms import JAX_FOLDER, transforms_of
 
-_JAX = os.path.dirname(jax.__file__) + os.sep
-_TRANSFORMS = {"value_and_grad_f": "grad", "vjp": "grad", "_vjp": "grad", "jvp": "jvp", "vmap_f": "vmap"}
 _PUBLIC_MODULES = {
     "_src/numpy/linalg": "jax.numpy.linalg",
     "_src/numpy/fft": "jax.numpy.fft",
@@ -41,7 +39,7 @@ _STRUCTURAL = re.compile(
 
 
 def _is_jax(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_JAX)
+    return frame.f_code.co_filename.startswith(JAX_FOLDER)
 
 
 def _is_caller(frame: FrameType) -> bool:
@@ -52,7 +50,7 @@ def _is_caller(frame: FrameType) -> bool:
 
 
 def _public_function(frame: FrameType) -> tuple[str, Any] | None:
-    path, name = frame.f_code.co_filename[len(_JAX) :], frame.f_code.co_name
+    path, name = frame.f_code.co_filename[len(JAX_FOLDER) :], frame.f_code.co_name
     module_name = next((module for folder, module in _PUBLIC_MODULES.items() if path.startswith(folder)), None)
     module_name = "jax" if path == "_src/api.py" and name in _PLACING else module_name
     module: Any = jax
@@ -129,14 +127,11 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
                 seen.add(id(jaxpr))
                 graphs.append(encoder.jaxpr(jaxpr))
     calls = (_public_call(frame, encoder) for frame in own)
-    transforms = [
-        _TRANSFORMS.get(frame.f_code.co_name) for frame in frames if frame.f_code.co_filename.endswith("api.py")
-    ]
     return {
         "jaxprs": graphs,
         "call": next(filter(None, calls), None),
         "loop": changed_carry(own, encoder),
         "shard_map": refused_shard_map(own, encoder),
-        "transforms": list(dict.fromkeys(filter(None, transforms))),
+        "transforms": transforms_of(frames),
         "signatures": encoder.signatures,
     }

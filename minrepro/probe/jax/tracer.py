@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import inspect
 import itertools
 import sys
 import time
@@ -27,6 +28,7 @@ from ..memory import describe_when_short
 from ..patching import patch
 from ..verdicts import Schedule, scale_of
 from . import settings, uncompiled
+from .around import jit_options
 from .compare import CpuComparison
 from .equations import Culprit
 from .graphs import Encoder, Graph, describe_array
@@ -36,6 +38,7 @@ from .timing import Timer
 from .tracebacks import read_traceback
 
 _MAX_EXECUTABLES = 4096
+_signature = functools.lru_cache(inspect.signature)
 
 
 class Tracer:
@@ -146,7 +149,9 @@ class Tracer:
         graph = None
         with self.journal.guarded():
             encoder = Encoder()
-            graph = self.graph({"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}, jaxpr)
+            content = {"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}
+            arguments = _signature(original).bind(jaxpr, *args, **kwargs).arguments
+            graph = self.graph({**content, **jit_options(arguments)}, jaxpr)
         computation = self.watch(graph, "lower", lambda: original(jaxpr, *args, **kwargs))
         with self.journal.guarded():
             self._lowered[computation] = graph
@@ -235,11 +240,11 @@ class Tracer:
             schedule.count(is_repeatable)
 
     def _look_inside(self, graph: Graph, arguments: Sequence[Any], results: Sequence[Any]) -> None:
-        inspect, self._inspect = self._inspect, None  # it runs computations of its own
+        find, self._inspect = self._inspect, None  # it runs computations of its own
         try:
-            finding = inspect(graph.jaxpr, arguments, results) if inspect else None
+            finding = find(graph.jaxpr, arguments, results) if find else None
         finally:
-            self._inspect = inspect
+            self._inspect = find
         if finding is None:
             return
         serial, _ = self.begin(self.graph(finding.graph()), "run")

@@ -13,7 +13,7 @@ from ..journal import Journal, Template, message_of
 from ..layout import OUT_OF_MEMORY
 from ..locations import format_line, user_line
 from ..protocol import CallTemplate, RegionDescription
-from . import contexts, settings
+from . import contexts, settings, transforms
 from .gpu import GpuInUse
 from .lists import Arguments, Blanking, blanking_for
 from .memory import MemoryUse
@@ -72,7 +72,8 @@ def _regions() -> tuple[Any, ...]:
     autocast = [
         (device, torch.get_autocast_dtype(device)) for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)
     ]
-    return (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), contexts.current.contexts, *autocast)
+    around = contexts.current.contexts + transforms.active()
+    return (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), around, *autocast)
 
 
 def _describe_regions(regions: tuple[Any, ...]) -> list[RegionDescription]:

@@ -12,6 +12,7 @@ import torch
 
 from ..protocol import TensorDescription
 from .lists import Listed
+from .transforms import levels_of
 
 MAX_VALUE_BYTES = 256 << 20
 _Tensor, _strided = torch.Tensor, torch.strided
@@ -31,7 +32,7 @@ making: list[Any] = [None]  # the template of the call whose results are being d
 
 
 class TensorKey(tuple):  # type: ignore[type-arg]
-    """(shape, strides, start, misalignment in bytes, dtype, device, requires_grad, leaf, layout)"""
+    """(shape, strides, start, misalignment in bytes, dtype, device, requires_grad, leaf, layout, *levels)"""
 
     __slots__ = ()
 
@@ -134,7 +135,8 @@ def _tensor_key(tensor: Any, storages: list[int]) -> Hashable:
     if tensor.is_nested or not all(type(size) is int for size in tensor.shape):
         return Unsupported("a nested or symbolic tensor")
     storages.append(-id(tensor))
-    return TensorKey((tensor.shape, None, 0, 0, tensor.dtype, tensor.device, grad, leaf, tensor.layout))
+    levels = levels_of(tensor)
+    return TensorKey((tensor.shape, None, 0, 0, tensor.dtype, tensor.device, grad, leaf, tensor.layout, *levels))
 
 
 def key_of(value: Any, storages: list[int], floats: list[float]) -> Hashable:
@@ -167,8 +169,8 @@ def key_of(value: Any, storages: list[int], floats: list[float]) -> Hashable:
 
 
 def describe_tensor(key: TensorKey) -> TensorDescription:
-    shape, strides, start, misalignment, dtype, device, grad, leaf, layout = key
-    return {
+    shape, strides, start, misalignment, dtype, device, grad, leaf, layout, *levels = key
+    description: TensorDescription = {
         "shape": list(shape),
         "strides": None if strides is None else list(strides),
         "start": start,
@@ -179,6 +181,9 @@ def describe_tensor(key: TensorKey) -> TensorDescription:
         "leaf": leaf,
         "form": "dense" if layout is _strided else str(layout).rpartition(".")[2].strip("_"),
     }
+    if levels:
+        description["levels"] = levels
+    return description
 
 
 class Decoder:

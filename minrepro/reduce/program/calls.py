@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from minrepro.model.literals import Ref, Symbol, leaves
-from minrepro.model.program import Call, Program
+from minrepro.model.program import Call, Program, Region
 from minrepro.reduce.program.rules import ProgramProblem
 from minrepro.reduce.program.tensors import retyped
 
@@ -130,6 +130,17 @@ def drop_ranks(problem: ProgramProblem) -> None:
     problem.each(problem.subject.rules.fewer_ranks)
 
 
+def _plainer_regions(region: Region) -> Iterator[Region]:
+    """Yield the region without one of its options, or with a smaller count in it."""
+    for option in region.options:
+        others = tuple(other for other in region.options if other != option)
+        if option.optional:
+            yield replace(region, options=others)
+        if type(option.value) is int and option.value > 2:
+            counts = (2, option.value // 2)
+            yield from (replace(region, options=(*others, replace(option, value=count))) for count in counts)
+
+
 def _unwrapped(program: Program) -> Iterator[Program]:
     regions = program.regions
     yield program.without_regions(*regions)
@@ -138,13 +149,11 @@ def _unwrapped(program: Program) -> Iterator[Program]:
         if isinstance(dtype := region.get("dtype"), Symbol):  # the region casts, so inputs of that dtype may do
             yield retyped(program.without_regions(region), "float32", dtype.name.rpartition(".")[2])
     for region in regions:
-        for option in region.options:
-            if option.optional:
-                plainer = replace(region, options=tuple(other for other in region.options if other != option))
-                yield program.with_calls(
-                    replace(call, regions=tuple(plainer if r == region else r for r in call.regions))
-                    for call in program.calls
-                )
+        for plainer in _plainer_regions(region):
+            yield program.with_calls(
+                replace(call, regions=tuple(plainer if r == region else r for r in call.regions))
+                for call in program.calls
+            )
 
 
 def unwrap_regions(problem: ProgramProblem) -> None:

@@ -204,6 +204,14 @@ def _without_jvp(tree: Tree) -> Edit:
     return {call: f"(({code(call.args[0])})(*{code(call.args[1])}),) * 2" for call in calls}
 
 
+def _without_linearize(tree: Tree) -> Edit:
+    """Call the function on the primals, and give the function itself for its linear map."""
+    calls = (call for call in _calls(tree, "linearize") if len(call.args) > 1)
+    return {
+        call: f"(({code(call.args[0])})({', '.join(map(code, call.args[1:]))}), {code(call.args[0])})" for call in calls
+    }
+
+
 def _one_turn(tree: Tree) -> Edit:
     loops = (loop for loop in tree.find(ast.For) if last_name(loop.iter) == "range" and code(loop.iter) != "range(1)")
     return {loop.iter: "range(1)" for loop in loops}
@@ -296,6 +304,7 @@ def changes_for(source: str, switches: Sequence[Change]) -> list[Change]:
         *_of_transforms([last_name(each) for each in _decorators(tree)], re.compile(r"\w+"), is_workaround=False),
         *_of_transforms(names, _DIFFERENTIATES, is_workaround=False),
         Change("without jvp", _without_jvp, is_workaround=False),
+        Change("without linearize", _without_linearize, is_workaround=False),
         Change("without the backward pass", _without_backward, is_workaround=False),
     ]
     by_name = {change.name: change for change in reversed(changes)}
