@@ -40,6 +40,7 @@ _USERS_NAMES = re.compile(
 # Which of two ranks notices first is chance.
 _EITHER_END = re.compile(r"(?<=ms for )(?:send|recv)(?= operation)")
 _LIST = re.compile(r"[\[({][#?, x.]*(?:None[#?, ]*)*[\])}]|#(?:(?:, ?| x | )#)+|# (?:[KMG]i?B|bytes)")
+_WRAPPED_ARRAY = re.compile(r"(?<=tensor|.array)\(\[[][#, .]*,\s*$")  # whose other lines are not in the headline
 _SET_OF_NAMES = re.compile(r"(?<=\{)'[^',]*'(?:, '[^',]*')+(?=\})")  # each process prints them in another order
 _FATAL_LINE = re.compile(
     r"Check failed|^F\d{4} |: F \S+:\d+\]|Assertion .* failed|what\(\):|LLVM ERROR|Could not load (?:symbol|library)"
@@ -118,6 +119,7 @@ def core_sentence(message: str) -> str:
     text = _EITHER_END.sub("", text)
     text = _SET_OF_NAMES.sub(lambda found: ", ".join(sorted(found[0].split(", "))), text)
     text = _VARIABLE.sub("#", re.sub(r"(?<=[a-z_ ])[1-5][dD](?![a-z])", "Nd", text))
+    text = _WRAPPED_ARRAY.sub("#", text)
     while (shorter := _LIST.sub("#", text)) != text:
         text = shorter
     return " ".join(text.split())

@@ -36,6 +36,7 @@ from .protocol import Observed, ServerOptions, TensorDescription, TrialRequest, 
 
 _held: list[bytes] = []
 _OWN_MAIN = sys.modules["__main__"]  # kept, since a trial takes its name
+_TRIALS_MAIN = ModuleType("__main__")  # a compiler looks for a function's globals there, and remembers the module
 
 
 def _send(channel: socket.socket, message: WorkerMessage) -> None:
@@ -70,8 +71,9 @@ def _run(trial: Any) -> int:
     with open(SCRIPT_NAME, encoding="utf-8") as file:
         source = file.read()
     linecache.cache[SCRIPT_NAME] = (len(source), None, source.splitlines(True), SCRIPT_NAME)
-    main = sys.modules["__main__"] = ModuleType("__main__")  # a compiler looks for a function's globals there
-    scope = vars(main)
+    sys.modules["__main__"] = _TRIALS_MAIN
+    scope = vars(_TRIALS_MAIN)
+    scope.update(vars(ModuleType("__main__")))
     scope["__file__"] = os.path.abspath(SCRIPT_NAME)
     scope.update(__observe__=observe, __shuffle_heap__=_shuffle_heap, __no_kernels__=getattr(trial, "no_kernels", None))
     try:

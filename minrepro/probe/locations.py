@@ -4,15 +4,24 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sysconfig
 from types import FrameType, TracebackType
 
 PROBE = os.path.dirname(os.path.abspath(__file__))
 _OWN = (sysconfig.get_paths()["stdlib"], PROBE)
+_OF_INDUCTOR = re.compile(r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")  # it names each file in its cache by a hash
+
+
+def is_generated_by_inductor(filename: str) -> bool:
+    return _OF_INDUCTOR.search(filename) is not None
 
 
 @functools.lru_cache(maxsize=4096)
 def installed_package(filename: str) -> str | None:
+    """Return the library that a file belongs to, or that has generated it."""
+    if is_generated_by_inductor(filename):
+        return "torch"
     parts = filename.split(os.sep)
     for index in range(len(parts) - 2, -1, -1):
         if parts[index] in ("site-packages", "dist-packages"):

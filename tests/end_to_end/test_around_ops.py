@@ -51,6 +51,20 @@ def test_a_compilers_failure_from_a_public_report(script, tmp_path):
 
 
 @slow
+def test_a_check_in_the_compilers_own_code_is_not_the_users_error(tmp_path):
+    source = """
+        import torch
+        def f(x, w):
+            return torch.cond(x.sum() > 0, torch.sin, torch.cos, (torch.conv2d(x, w),))
+        torch.compile(f)(torch.ones(1, 2, 2, 1), torch.ones(2, 2, 1, 1))
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    recording = recording_of("train.py", cwd=tmp_path)
+    assert recording.failure.location.startswith("train.py:")
+    assert recording.event(recording.culprit).graph in recording.graphs
+
+
+@slow
 def test_the_arguments_and_the_functions_of_a_compiled_graph_are_kept(tmp_path):
     source = """
         import torch

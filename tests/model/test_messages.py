@@ -11,6 +11,7 @@ from minrepro.model.messages import core_sentence, fatal_line, printable, unwrap
         ("shapes cannot be multiplied (32x10 and 5x7)", "shapes cannot be multiplied (1x2 and 1x1)"),
         ("invalid values: tensor([1.2500, -9.5000])", "invalid values: tensor([[ 20., ..., -1.]])"),
         ("mode must be one of {'zeros', 'reflect'}", "mode must be one of {'reflect', 'zeros'}"),
+        ("invalid values: tensor([1.0e+00, 2.0e+00,\n  3.0e+00])", "invalid values: tensor([-1.])"),
         ("conv2d failed at 0x7f00 in /a/b/c.cpp", "conv1d failed at 0x1 in /d/e.cpp"),
         ('Graph execution error:\n\nDetected at node a/b\n  File "x"\n\nNo kernel\n\t [[{{node a}}]]', "No kernel"),
     ],

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from minrepro.frameworks import framework_named
 from minrepro.model.budget import Budget
-from minrepro.model.literals import Ref
+from minrepro.model.literals import Apply, Lambda, Ref
 from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.tensor import Tensor, Values
 from minrepro.model.threads import Threads
@@ -229,3 +229,16 @@ def test_a_threshold_on_the_result_is_met_with_two_sizes_near_its_root():
     program = one_call("torch.nn.functional.conv1d", input=(4, 2, 1 << 18), weight=(4, 2, 3))
     best = reduced(program, fails, framework_named("torch"))
     assert sum(tensor.elements for tensor in best.inputs.values()) == 2 << 10
+
+
+def test_an_option_inside_an_expression_goes_with_the_size_that_it_made_up_for():
+    inner = Apply("f", (Ref("x"), Ref("w")), (("padding", 1),))
+    program = Program({"x": Tensor((2,)), "w": Tensor((2, 3, 3))}, (Call("g", (Arg("branch", Lambda((), inner)),)),))
+
+    def fails(case):
+        body = case.calls[0].args[0].value.body
+        if not isinstance(body, Apply):
+            return False
+        return case.inputs["w"].shape == ((2, 3, 3) if body.keywords else (2, 1, 1))
+
+    assert reduced(program, fails).inputs["w"].shape == (2, 1, 1)

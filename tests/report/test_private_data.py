@@ -176,6 +176,7 @@ def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name
 READ_FROM_FILES = {
     "values": "values = torch.tensor(row['values'])\ntorch.distributions.Normal(values, values, validate_args=True)",
     "a scalar": "scale = row['values'][1]\ntorch.distributions.Normal(0.0, scale, validate_args=True)",
+    "a column": "column = row['column']\ntorch.distributions.Poisson(1.0, True).log_prob(torch.tensor(column)[2:6])",
     "a text": "text = row['text']\ntorch.nn.Conv1d(1, 1, 1, padding_mode=text)",
 }
 
@@ -184,7 +185,9 @@ READ_FROM_FILES = {
     "name", [n if n == "a text" else pytest.param(n, marks=pytest.mark.slow) for n in READ_FROM_FILES]
 )
 def test_a_slice_brings_nothing_from_the_users_files_into_a_shareable_file(name, tmp_path):
-    (tmp_path / "row.json").write_text('{"values": [184467.25, -99123.5], "text": "Okafor"}')
+    (tmp_path / "row.json").write_text(
+        '{"values": [184467.25, -99123.5], "text": "Okafor", "column": [7123, 7805, 9123, -1, 9912, 3]}'
+    )
     done = run_source(tmp_path, f"import json, torch\nrow = json.load(open('row.json'))\n{READ_FROM_FILES[name]}")
     assert re.search(MARKS, done.stderr) and done.report["route"] == "source"
     for path in done.out.iterdir():

@@ -11,7 +11,7 @@ import torch
 
 from ..frames import unseen_in_tracebacks
 from ..journal import Template
-from ..locations import format_line, is_users, user_line
+from ..locations import format_line, frames_of, is_generated_by_inductor, is_users, user_line
 from ..marks import is_from_a_call, marked, take_deferred
 from ..patching import patch
 from ..protocol import CallTemplate
@@ -48,11 +48,18 @@ def _described(output: Any, graph: Any, phase: str, location: str | None) -> tup
     }
 
 
+def _is_from_generated_code(error: BaseException) -> bool:
+    """Return whether one of the checks that Inductor writes into its code has raised the error."""
+    innermost = frames_of(error.__traceback__)[-1:]
+    return any(is_generated_by_inductor(frame.f_code.co_filename) for frame, _ in innermost)
+
+
 class _Graphs:
     def __init__(self, recorder: Recorder, thread: ThreadState) -> None:
         self._recorder = recorder
         self._journal = recorder.journal
         self._comparison = Comparison(recorder.journal, thread) if recorder.journal.options.get("eager") else None
+        self._latest: tuple[str, CallTemplate] | None = None
 
     def _begin(self, content: str, description: CallTemplate) -> tuple[int, Template]:
         key = f"torch{next(_keys)}"
@@ -79,7 +86,8 @@ class _Graphs:
         with self._journal.guarded():
             examples = map(example_of, module.graph.nodes)
             self._recorder.gpu.follow(each.device for each in examples if isinstance(each, torch.Tensor))
-            begun = self._begin(*_described(output, module.graph, "compile", format_line(user_line(sys._getframe()))))
+            self._latest = _described(output, module.graph, "compile", format_line(user_line(sys._getframe())))
+            begun = self._begin(*self._latest)
             wrap = self._comparison and self._comparing(self._comparison, output, module)
         try:
             compiled = original(output, module, *args, **kwargs)
@@ -110,6 +118,9 @@ class _Graphs:
     def note_error(self, error: BaseException) -> None:
         if traced := take_deferred(error, _TRACED):
             self._journal.raised(self._begin(*traced)[0], error)
+        elif self._latest is not None and not is_from_a_call(error) and _is_from_generated_code(error):
+            content, description = self._latest  # such a check mostly fails in the first run of a graph
+            self._journal.raised(self._begin(content, {**description, "phase": "run"})[0], error)
 
 
 def _hook(recorder: Recorder, module: str, path: str, replacement: Any) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from minrepro.model import expressions
-from minrepro.model.literals import Ref, Value, leaves, map_leaves
+from minrepro.model.literals import Apply, Ref, Value, leaves, map_leaves
 from minrepro.model.program import Arg, Call, Program
 from minrepro.reduce.program.rules import ProgramProblem
 from minrepro.reduce.program.slots import names_axes
@@ -49,8 +50,33 @@ def _simpler_expressions(program: Program) -> Iterator[Program]:
             yield from (_with_arg(program, index, number, value) for value in expressions.simpler(arg.value))
 
 
+def _keywords_in(value: Value) -> int:
+    return sum(len(node.keywords) for node in expressions.nodes(value) if isinstance(node, Apply))
+
+
+def _with_one_size_gone(program: Program, value: Value) -> Iterator[Program]:
+    """Yield the program with one size set to 1, in an input that only this expression reads."""
+    uses = Counter(name for call in program.calls for name in call.operands)
+    for leaf in leaves(value):
+        if isinstance(leaf, Ref) and uses[leaf.name] == 1 and (tensor := program.inputs.get(leaf.name)):
+            for gone in sorted(set(tensor.shape) - {1}, reverse=True):
+                shape = tuple(1 if size == gone else size for size in tensor.shape)
+                yield program.with_inputs({leaf.name: tensor.resized(shape)})
+
+
+def _without_offsetting_options(program: Program) -> Iterator[Program]:
+    """No op's rules reach into an expression. There an option may make up for a size, as padding does for a kernel."""
+    for index, call in enumerate(program.calls):
+        for number, arg in enumerate(call.args):
+            for value in expressions.simpler(arg.value):
+                has_same_operands = set(leaves(value)) >= {leaf for leaf in leaves(arg.value) if isinstance(leaf, Ref)}
+                if has_same_operands and _keywords_in(value) < _keywords_in(arg.value):
+                    yield from _with_one_size_gone(_with_arg(program, index, number, value), value)
+
+
 def simplify_expressions(problem: ProgramProblem) -> None:
     problem.each(_simpler_expressions)
+    problem.each(_without_offsetting_options)
 
 
 def shorten_code(problem: ProgramProblem) -> None:

@@ -9,25 +9,27 @@ from dataclasses import replace
 
 from minrepro.model.failure import Failure
 from minrepro.model.masking import HIDDEN, Mask
-from minrepro.reduce.source.text import has_many_digits
+from minrepro.reduce.source.text import has_many_digits, many_numbers
 from minrepro.reduce.source.tree import Tree
 
 NEUTRAL_TEXT = "text"
 
 
-def private_values(tree: Tree, in_code: Mask) -> list[ast.Constant]:
-    """Return the texts and the long fractions that are not known to be safe. `in_code` has the words of their code."""
+def _is_private(node: ast.AST, in_code: Mask) -> bool:
+    if not isinstance(node, ast.Constant):
+        return bool(many_numbers(node))
+    if isinstance(node.value, str):
+        return not in_code.knows_every_word(node.value)
+    return has_many_digits(node.value) and repr(node.value) not in in_code.names
 
-    def is_private(value: object) -> bool:
-        if isinstance(value, str):
-            return not in_code.knows_every_word(value)
-        return has_many_digits(value) and repr(value) not in in_code.names
 
-    return [constant for constant in tree.find(ast.Constant) if is_private(constant.value)]
+def private_values(tree: Tree, in_code: Mask) -> list[ast.AST]:
+    """Return the texts, long fractions and lists of numbers that may be data. `in_code` has the words of their code."""
+    return [node for node in tree.nodes if _is_private(node, in_code)]
 
 
 def private_texts(source: str, in_code: Mask) -> list[str]:
-    values = (constant.value for constant in private_values(Tree(source), in_code))
+    values = (node.value for node in private_values(Tree(source), in_code) if isinstance(node, ast.Constant))
     return list(dict.fromkeys(value for value in values if isinstance(value, str)))
 
 

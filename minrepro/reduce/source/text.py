@@ -29,6 +29,7 @@ _PREDEFINED = frozenset((*dir(builtins), "__file__", "__builtins__", "__class__"
 
 # How much a reader must take in. Any other node counts 1. A fresh tensor is more than a name, and less than a call.
 _STATEMENT, _FRESH_TENSOR, _OTHER_LIBRARY = 6, 3, 40
+_LONGEST_SHAPE = 5
 _WEIGHTS: dict[type[ast.AST], int] = {
     ast.ClassDef: 30,
     ast.FunctionDef: 10,
@@ -119,6 +120,17 @@ def size(source: str) -> float:
 def has_many_digits(value: object) -> bool:
     """Return whether a constant is a float with more digits than a setting has. It may be a value of the user's."""
     return isinstance(value, float) and float(f"{value:.3g}") != value
+
+
+def many_numbers(node: ast.AST) -> list[float]:
+    """Return the items of a list that holds only numbers, and more than most shapes. It may be the user's data."""
+    if not isinstance(node, ast.List) or len(node.elts) <= _LONGEST_SHAPE:
+        return []
+    try:
+        items = ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return []
+    return items if all(type(item) in (int, float) for item in items) else []
 
 
 def unbound_names(source: str) -> set[str]:

@@ -24,4 +24,5 @@ RULES: tuple[Rule, ...] = (
     libraries.merge_imports,
     numbers.lower_numbers,
     numbers.round_numbers,
+    numbers.level_lists,
 )

@@ -13,6 +13,7 @@ from minrepro.reduce.source.tree import Tree, code, last_name, variables
 _LONG_LIST = 3
 _RUN = 8  # statements, in a block that is several times as long
 _CALLED_BY_NAME = ("__init__", "__call__", "forward", "call", "setup", "backward")
+_SEEDED = ("default_rng", "RandomState")  # without their argument, each run would get other values
 
 
 def _with_dependents(tree: Tree, statement: ast.stmt) -> list[ast.stmt]:
@@ -75,7 +76,7 @@ def _items_of(items: Sequence[ast.AST], chance: float) -> Iterator[Proposal]:
 
 def drop_items(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
     """Drop arguments, which include the layers of a Sequential, and the items of a list, tuple or dict."""
-    if isinstance(node, ast.Call):
+    if isinstance(node, ast.Call) and last_name(node) not in _SEEDED:
         for keyword in node.keywords:
             yield Proposal({keyword: None}, EVEN, f"{keyword.arg}=")
         if len(node.args) > 1 and all(isinstance(argument, ast.Call) for argument in node.args):

@@ -1,4 +1,4 @@
-"""The rules that make numbers plain: they lower sizes, counts and steps, and round long fractions."""
+"""The rules that make numbers plain: they lower sizes, counts and steps, and blur values."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import ast
 from collections.abc import Iterator
 
 from minrepro.reduce.source.observe import Seen
-from minrepro.reduce.source.rules.proposal import LIKELY, REMOTE, UNLIKELY, Proposal
-from minrepro.reduce.source.text import has_many_digits
+from minrepro.reduce.source.rules.proposal import EVEN, LIKELY, REMOTE, UNLIKELY, Proposal
+from minrepro.reduce.source.text import has_many_digits, many_numbers
 from minrepro.reduce.source.tree import Tree
 
 # A size of 1 broadcasts, and compilers treat it as a constant. That is often another bug with the same words.
@@ -39,3 +39,10 @@ def round_numbers(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
     if node is tree.module:
         long = [constant for constant in tree.find(ast.Constant) if has_many_digits(constant.value)]
         yield Proposal({constant: repr(float(format(constant.value, ".0e"))) for constant in long}, LIKELY)
+
+
+def level_lists(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
+    """Replace a list of many numbers by as many of its least, or of its greatest."""
+    numbers = many_numbers(node)
+    for name, extreme in (("least", min), ("greatest", max)) if numbers else ():
+        yield Proposal({node: f"[{extreme(numbers)!r}] * {len(numbers)}"}, EVEN, name)
