@@ -101,5 +101,7 @@ jax.jit(lookup)(jnp.ones((2, 3))).block_until_ready()
     recording, jax = recording_of("train.py", cwd=tmp_path), framework_named("jax")
     by_name = {guess.description: guess.program for guess in jax.error_guesses(recording, True)}
     script = jax.render(by_name["a likely op alone, on its constants"]).source
-    assert re.search(r"y = jnp.zeros\(\(3, 4\)\).*jax.jit\(lambda x: lax.dot\(x, y.*\)\(x\)", script, re.DOTALL)
+    assert re.search(
+        r"y = jax.random.normal\(.*\(3, 4\)\).*jax.jit\(lambda x: lax.dot\(x, y.*\)\(x\)", script, re.DOTALL
+    )
     assert re.search(r"jax.jit\(.*lookup.*\).*\n.*dot_general -> float32\[2, 4\]  # train.py:5", last_ops(recording))

@@ -143,7 +143,10 @@ class Lifter:
         return [self._read(atom, scope) for atom in jaxpr["out"]]
 
     def _as_constant(self, ref: Ref) -> Ref:
-        self._tensors[ref.name] = replace(self._tensors[ref.name], form=CONSTANT)
+        """Mark a tensor as a constant. Its values must differ, or XLA would take it for one number."""
+        tensor = self._tensors[ref.name]
+        varied = Values("normal") if tensor.is_float else Values("uniform", 2)
+        self._tensors[ref.name] = replace(tensor, form=CONSTANT, values=Values() if tensor.dtype == "bool" else varied)
         return ref
 
     def _placed(self, target: str, value: Value, sharding: Any, regions: tuple[Region, ...] = ()) -> Value:

@@ -174,7 +174,8 @@ def _as_compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
     if graph is None or not graph["jaxprs"]:
         return
     program = _with_settings(Lifter(graph, as_compiled=True).jitted(), recording, event)
-    for call in _suspects(program, recording.failure.message):
+    folded = _largest_folded(program) if "constant" in recording.failure.message.lower() else []
+    for call in (*folded, *_suspects(program, recording.failure.message)):
         if _has_constants(alone := program.with_calls([call])):
             yield Guess("a likely op alone, on its constants", alone, family_of(call))
     is_placed = any(region.options for region in program.regions) or any(map(is_placement, program.calls))
@@ -182,6 +183,17 @@ def _as_compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
         whole = Guess("the whole computation, with its constants and shardings", program)
         yield whole
         yield from replay.on_other_values(whole, recording)
+
+
+def _largest_folded(program: Program) -> list[Call]:
+    """Return one call of each kind among those that take only constants, the largest first."""
+
+    def elements(call: Call) -> int:
+        return sum(program.tensors[name].elements for name in call.operands)
+
+    folded = [call for call in program.calls if all(program.tensors[name].form == CONSTANT for name in call.operands)]
+    largest = {call.target: call for call in sorted(folded, key=elements)}
+    return sorted(largest.values(), key=elements, reverse=True)[:_SUSPECTS]
 
 
 def _has_constants(program: Program) -> bool:
