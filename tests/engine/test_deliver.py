@@ -24,7 +24,8 @@ def delivered(source, behave, threads, claim=RELIABLE):
 def test_runs_the_redacted_bytes_with_their_header(threads):
     result, ran = delivered("open('/home/ada/x')\n", lambda *_: FAILS, threads)
     assert ran == [(result.script, Isolation.COLD)] * 3
-    assert result.script.source == f'"""{FAILURE.title}\n\ntoy 1.0, CPU. Failed 3 of 3 runs.\n"""\nopen(\'~/x\')\n'
+    title = "RuntimeError: the kernel <hidden>"  # a script that reads the user's files may quote them
+    assert result.script.source == f'"""{title}\n\ntoy 1.0, CPU. Failed 3 of 3 runs.\n"""\nopen(\'~/x\')\n'
 
 
 def test_a_script_that_redaction_has_broken_does_not_hold(threads):

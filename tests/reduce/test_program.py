@@ -94,11 +94,16 @@ def arbitrary_oracle(original, salt, odds):
 @given(programs(), st.integers(), st.integers(1, 12))
 def test_the_result_still_fails_and_no_pass_improves_it(program, salt, odds):
     fails = arbitrary_oracle(program, salt, odds)
-    best = reduced(program, fails)
+    first = problem_of(program, fails)
+    first.reduce({})
+    best = first.best
     assert fails(best)
     assert {name for call in best.calls for name in call.operands} <= best.tensors.keys()
     for single_pass in PASSES:
-        single_pass(problem := problem_of(best, fails))
+        problem = problem_of(best, fails)
+        # On purpose, sizes are not searched again after a change of values alone.
+        problem.subject.searched, problem.subject.boundaries = first.subject.searched, first.subject.boundaries
+        single_pass(problem)
         assert problem.best == best
 
 

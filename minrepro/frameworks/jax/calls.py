@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from minrepro.frameworks.vetting import is_listed
+from minrepro.model.literals import Lambda
 from minrepro.model.program import Call
 
 OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
@@ -11,16 +12,15 @@ DEVICE_PUT = "jax.device_put"
 CONSTRAINT = "jax.lax.with_sharding_constraint"
 _AROUND_OPS = (
     SHARD_MAP,
-    *(
-        f"jax.{name}"
-        for name in ("device_put", "pure_callback", "make_mesh", "sharding.NamedSharding", "sharding.PartitionSpec")
-    ),
+    *(f"jax.{name}" for name in ("device_put", "make_mesh", "sharding.NamedSharding", "sharding.PartitionSpec")),
     *(f"jax.lax.{name}" for name in ("scan", "while_loop", "with_sharding_constraint")),
 )
 _NAMESPACES = r"jax\.(lax|lax\.linalg|numpy|numpy\.linalg|numpy\.fft|nn|image|experimental\.rnn)"
 
 
 def is_operation(call: Call) -> bool:
+    if call.target == "jax.pure_callback":  # a Lambda is made of calls, each of which is vetted too
+        return isinstance(call.get("callback"), Lambda)
     return call.target in _AROUND_OPS or is_listed(call, "jax", _NAMESPACES)
 
 
