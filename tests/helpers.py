@@ -9,6 +9,7 @@ import sys
 import textwrap
 import time
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,12 @@ from minrepro.symptoms import symptom_of
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 HAS_GPU = shutil.which("nvidia-smi") is not None and subprocess.run(["nvidia-smi"], capture_output=True).returncode == 0
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="no GPU")]
+
+
+def skip_without(package):
+    """Unlike `pytest.importorskip`, this does not load the package into the process of the tests."""
+    if find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
 
 
 def python(*arguments, cwd, env=None, **options):

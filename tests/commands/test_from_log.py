@@ -1,7 +1,7 @@
 """`minrepro from-log`, as a user runs it."""
 
 import pytest
-from helpers import FIXTURES, minrepro, needs_gpu
+from helpers import FIXTURES, minrepro, needs_gpu, skip_without
 
 from minrepro.commands import from_log
 from minrepro.commands.options import Options
@@ -41,7 +41,7 @@ def test_bad_input_is_one_message(tmp_path, content, cause):
 @pytest.mark.slow
 def test_a_log_without_an_error_takes_the_one_raised_here(tmp_path, monkeypatch):
     """This error is raised on the CPU too, so a card only has to be listed, and the script not to insist on it."""
-    pytest.importorskip("jax")
+    skip_without("jax")
     card = Gpu("0", "GPU-0", "Test card", "1", "9.0", 80_000, 0, False, ())
     monkeypatch.setattr(from_log, "all_gpus", lambda: [card])
     monkeypatch.setattr("minrepro.frameworks.jax.render.INSIST_ON_GPU", "")

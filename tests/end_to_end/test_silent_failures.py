@@ -1,7 +1,7 @@
 """--slow, --compare eager and out of memory, beyond the fixture cases."""
 
 import pytest
-from helpers import FIXTURES, minrepro, needs_gpu, python, run_source
+from helpers import FIXTURES, minrepro, needs_gpu, python, run_source, skip_without
 
 import minrepro as api
 
@@ -38,7 +38,7 @@ def test_a_sound_compiled_model_is_no_failure_and_trains_the_same(model, tmp_pat
 
 @slow
 def test_a_sound_jax_step_in_bfloat16_is_no_failure(tmp_path):
-    pytest.importorskip("jax")
+    skip_without("jax")
     source = """
         import jax, jax.numpy as jnp
         def loss(w, x, key):
@@ -60,7 +60,7 @@ def test_a_sound_jax_step_in_bfloat16_is_no_failure(tmp_path):
     ids=["torch", "tensorflow"],
 )
 def test_a_wrong_graph_is_traced_reduced_and_checked(framework, source, word, tmp_path):
-    pytest.importorskip(framework)
+    skip_without(framework)
     (tmp_path / "train.py").write_text("if True:" + source)
     minrepro("trace", *EAGER, "--with-values", "train.py", cwd=tmp_path, out="wrong.minrepro")
     if not (tmp_path / "wrong.minrepro").exists():

@@ -4,10 +4,13 @@ import json
 import re
 
 import pytest
-from helpers import FIXTURES
+from helpers import FIXTURES, skip_without
 from pastes import FORMS, described, log_of, source_of
 
 from minrepro.frameworks.jax.render import INSIST_ON_GPU
+from minrepro.model.budget import Budget
+from minrepro.model.script import Script
+from minrepro.trials.outcome import Isolation
 
 
 def report(name):
@@ -154,9 +157,9 @@ def test_a_librarys_log_is_rebuilt_in_the_reporters_framework():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "framework"), SPELLINGS)
-def test_the_framework_accepts_the_script(name, framework):
+def test_the_framework_accepts_the_script(name, framework, shared_runner):
     """With no GPU, it runs on the CPU. What only cuDNN implements is traced, which checks its arguments and shapes."""
-    module = pytest.importorskip(framework)
+    skip_without(framework)
     source = source_of(log_of(CASES[name][0]), framework)
     if framework == "torch":
         source = re.sub(r', device="cuda"|\.cuda\(\)|torch\.(cuda\.synchronize|backends\.cuda\.enable).*', "", source)
@@ -166,9 +169,9 @@ def test_the_framework_accepts_the_script(name, framework):
             pytest.skip("JAX's LSTM cannot be traced without cuDNN")
     else:
         source = re.sub(r"assert .*", "", source).replace("/GPU", "/CPU")
-        return_nothing = lambda: exec(source, {})  # noqa: E731
-        assert module.function(return_nothing, autograph=False).get_concrete_function().graph.get_operations()
-        return
-    scope = {}
-    exec(source, scope)
-    assert "x" in scope or "q" in scope
+        traced = f"tf.function(lambda: exec({source!r}, {{}}), autograph=False).get_concrete_function()"
+        source = f"import tensorflow as tf\nx = {traced}\nassert x.graph.get_operations()"
+    # In a process of its own: one that loads all three frameworks may crash.
+    script = Script(framework, f"{source}\nassert {{'x', 'q'}} & globals().keys()")
+    outcome = shared_runner.run(script, Isolation.WARM, 120, Budget())
+    assert outcome.passed, outcome.output
