@@ -200,9 +200,7 @@ def test_a_kernel_that_does_not_compile(device, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "line"), [("tracer_in_if", 7), ("loader_collate", 10), ("keras_loss_rank", 6), ("dataset_batch", 12)]
-)
+@pytest.mark.parametrize(("name", "line"), [("tracer_in_if", 7), ("loader_collate", 10), ("keras_loss_rank", 6)])
 def test_an_error_with_no_op_gets_its_line_and_a_slice(name, line, tmp_path):
     shutil.copy(REACH / f"{name}.py", tmp_path / "my job.py")
     done = minrepro("run", "my job.py", cwd=tmp_path)

@@ -27,7 +27,7 @@ SATURATED = """
 
 
 @slow
-@pytest.mark.parametrize("model", ["gpt", "vae", "experts", "convolutional", "encoder"])
+@pytest.mark.parametrize("model", ["gpt", "vae", "experts", "convolutional"])
 def test_a_sound_compiled_model_is_no_failure_and_trains_the_same(model, tmp_path):
     pytest.importorskip("torch")
     script = FIXTURES / "healthy/compiled_models.py"

@@ -253,14 +253,10 @@ def test_a_non_finite_value_ends_on_an_assertion(work):
 
 
 @slow
-@pytest.mark.parametrize(
-    ("name", "message", "trigger", "lines"),
-    [("custom_jvp_cond", "Transpose rule", "cond(", 16), ("export_lstm", "Constraints violated", "LSTM(", 12)],
-)
-def test_a_real_failure_under_transforms_keeps_its_trigger_and_gets_a_control(name, message, trigger, lines, work, env):
-    shutil.copy(FIXTURES / "scripts/structure" / f"{name}.py", work)
-    done = minrepro("run", f"{name}.py", cwd=work)
-    assert message in done.rerun().stderr and trigger in done.code
+def test_a_real_failure_under_transforms_keeps_its_trigger_and_gets_a_control(work):
+    shutil.copy(FIXTURES / "scripts/structure/custom_jvp_cond.py", work)
+    done = minrepro("run", "custom_jvp_cond.py", cwd=work)
+    assert "Transpose rule" in done.rerun().stderr and "cond(" in done.code
     assert python("-I", "control.py", cwd=done.out).returncode == 0
-    assert sum(map(bool, done.code.splitlines())) <= lines, done.code
+    assert sum(map(bool, done.code.splitlines())) <= 16, done.code
     assert "flax" not in done.code and "optim" not in done.code

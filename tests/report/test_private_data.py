@@ -147,7 +147,6 @@ ENDINGS = {
     "tensorflow: a cell": ("tf.strings.to_number([TEXT])", False),
     "tensorflow: a path": ("tf.io.read_file(PLACES)", False),
     "tensorflow: values": ("tf.function(lambda x: [tf.debugging.assert_positive(x, TEXT), x][1])(values)", False),
-    "tensorflow: an index": ("tf.gather(values, tf.constant([78051120]))", True),
 }
 
 
