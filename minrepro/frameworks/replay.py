@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from minrepro.frameworks.base import ProgramGuess
@@ -48,6 +48,18 @@ def feeding(events: Sequence[Event], last: Event, depth: int | None = None) -> l
             needed.update(operand.storage for operand in event.operands)
             found.append(event)
     return found[::-1]
+
+
+def alive(
+    calls: Sequence[Call], outputs: Iterable[str], has_effect: Callable[[Call], bool] = lambda _: False
+) -> list[Call]:
+    """Return the calls that lead to these outputs, or to a call that has an effect."""
+    needed, kept = set(outputs), []
+    for call in reversed(calls):
+        if has_effect(call) or any(result.name in needed for result in call.results):
+            needed.update(call.operands)
+            kept.append(call)
+    return kept[::-1]
 
 
 def one_of_each(program: Program) -> Program:

@@ -42,13 +42,12 @@ class Transforms:
         given = variable if transform.takes_all else followed
         names = [body.parameters[index] for index in given]
         returned = _total(body) if transform.takes_scalar else body.returned
-        options = [option for option in region.options if option.name != BATCH_SIZE]
         expression = transform.template.format(
             f=writer.function(names, body.lines, returned, lines),
             operands=", ".join(names),
             tuple=tuple_text(names),
             batches=", ".join(self._batch(writer, region, name) for name in names),
-            options=f", {writer.arguments(options)}" if options else "",
+            options=writer.options_text(region, BATCH_SIZE),
             argnums=_argnums([given.index(index) for index in followed]),
         )
         has_several_gradients = transform.takes_scalar and len(followed) > 1

@@ -187,6 +187,11 @@ class Writer(abc.ABC):
         named = [self._keyword_argument(arg.name, arg.value) for arg in args if arg.keyword and arg.name]
         return ", ".join(positional + named)
 
+    def options_text(self, region: Region, *own: str) -> str:
+        """Return a region's options as further arguments, without those named in `own`."""
+        given = [option for option in region.options if option.name not in own]
+        return f", {self.arguments(given)}" if given else ""
+
     def _keyword_argument(self, name: str, value: Value) -> str:
         """A parameter may have a name that Python reserves, as `from` of PyTorch's `uniform_` does."""
         if keyword.iskeyword(name):

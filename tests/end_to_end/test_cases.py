@@ -7,10 +7,9 @@ import re
 import shutil
 import signal
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pytest
-from helpers import FIXTURES, minrepro, needs_gpu, python
+from helpers import FIXTURES, minrepro, needs_gpu, python, skip_without
 
 from minrepro.model import archive
 from minrepro.model.messages import is_from_cudnn
@@ -80,8 +79,7 @@ def node_count(source):
 @pytest.mark.parametrize("folder", CASES)
 def test_case(folder, tmp_path):
     case = json.loads((folder / "case.json").read_text())
-    if find_spec(case["framework"]) is None:
-        pytest.skip("the framework is not installed")
+    skip_without(case["framework"])
     work = shutil.copytree(folder, tmp_path / "work", ignore=shutil.ignore_patterns("best.py", "case.json"))
     done = minrepro("run", *case.get("options", []), "train.py", *case["args"], cwd=work, env=case.get("env"))
     if done.status != 0 and not shows_here(folder, work, case):

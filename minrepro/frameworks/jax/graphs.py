@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from minrepro.frameworks import replay
 from minrepro.frameworks.jax.calls import CONSTRAINT, DEVICE_PUT, SHARD_MAP
 from minrepro.frameworks.jax.custom import lift_custom
 from minrepro.frameworks.jax.lift import Equation, Opaque, literal, make_call, public_call
@@ -223,13 +224,8 @@ class Lifter:
         sharding = next(filter(_is_on_a_mesh, self._graph.get("out_shardings", ())), None)
         options = (Arg.option("out_shardings", literal(sharding)),) if sharding else ()
         results = self._inline(jaxpr, arguments, (Region("jit", options),))
-        needed = {result.name for result in results if isinstance(result, Ref)}
-        live = []  # JAX removes the other calls before it compiles
-        for call in reversed(self._calls):
-            if any(result.name in needed for result in call.results):
-                needed.update(call.operands)
-                live.append(call)
-        return self._program().with_calls(reversed(live))
+        outputs = [result.name for result in results if isinstance(result, Ref)]
+        return self._program().with_calls(replay.alive(self._calls, outputs))  # JAX compiles no other call
 
     def loop(self, recorded: dict[str, Any]) -> Program:
         """Return a loop of one turn, or of none, that carries only the part whose type its body changes."""

@@ -47,7 +47,7 @@ class TorchChecks(Checks):
         ]
 
     def compiler(self, writer: Writer, region: Region) -> str | None:
-        return f"torch.compile({{}}{regions.options_text(writer, region)})" if region.kind == "compile" else None
+        return f"torch.compile({{}}{writer.options_text(region)})" if region.kind == "compile" else None
 
     def before_call(self, body: Body) -> list[str]:
         return regions.dynamic_marks(body)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from minrepro.frameworks import replay
 from minrepro.frameworks.torch.calls import writes_in_place
 from minrepro.model import literals
 from minrepro.model.expressions import inlined
@@ -37,16 +38,6 @@ def _call(data: Any, tensors: dict[str, Tensor]) -> Call:
     return replace(call.with_values(**nested), results=tuple(results))
 
 
-def _alive(calls: list[Call], outputs: list[str]) -> list[Call]:
-    """Drop what only served an op that has become a public call again."""
-    needed, kept = set(outputs), []
-    for call in reversed(calls):
-        if writes_in_place(call) or any(result.name in needed for result in call.results):
-            needed.update(call.operands)
-            kept.append(call)
-    return kept[::-1]
-
-
 def lift_graph(graph: dict[str, Any], around: tuple[Region, ...] = ()) -> Program:
     """`around` holds the regions in which the compiled function was called."""
     tensors = {name: read_tensor(data) for name, data in graph["tensors"].items()}
@@ -55,5 +46,6 @@ def lift_graph(graph: dict[str, Any], around: tuple[Region, ...] = ()) -> Progra
         options.pop("backend", None)
     region = Region("compile", tuple(Arg.option(name, literals.from_json(value)) for name, value in options.items()))
     calls = [call for data in graph["calls"] if set((call := _call(data, tensors)).operands) <= tensors.keys()]
-    calls = _alive(calls, graph["outputs"]) if graph.get("outputs") else calls
+    if graph.get("outputs"):  # some calls only served an op that has become a public call again
+        calls = replay.alive(calls, graph["outputs"], has_effect=writes_in_place)
     return Program(tensors, ()).with_calls(replace(call, regions=(*around, region, *call.regions)) for call in calls)

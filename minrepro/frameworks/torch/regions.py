@@ -55,11 +55,6 @@ def transforms_in(program: Program) -> list[Region]:
     return [region for region in program.regions if region.kind in TRANSFORMS.by_kind]
 
 
-def options_text(writer: Writer, region: Region, *own: str) -> str:
-    given = [option for option in region.options if option.name not in own]
-    return f", {writer.arguments(given)}" if given else ""
-
-
 def dynamic_marks(body: Body) -> list[str]:
     marked = ((name, axis) for name, t in zip(body.parameters, body.operands) for axis in t.dynamic if axis < t.rank)
     return [f"torch._dynamo.maybe_mark_dynamic({name}, {axis})" for name, axis in marked]
@@ -69,7 +64,7 @@ def _compiled(writer: Writer, region: Region, body: Body, lines: list[str]) -> s
     arguments = ", ".join(body.parameters)
     lines += dynamic_marks(body)
     function = writer.function(body.parameters, body.lines, body.returned, lines)
-    compiled = f"torch.compile({function}{options_text(writer, region, TWICE)})"
+    compiled = f"torch.compile({function}{writer.options_text(region, TWICE)})"
     if not region.get(TWICE):
         return f"{compiled}({arguments})"
     name = writer.new_name("compiled")
@@ -101,7 +96,7 @@ def _data_parallel(writer: Writer, region: Region, body: Body) -> str:
         f"{module} = torch.nn.Module()",
         f"{module}.weights = torch.nn.ParameterList([{', '.join(weights + spare)}])",
         f"{module}.forward = lambda *inputs: {function}(*inputs, *{used})",
-        f"{model} = torch.nn.parallel.DistributedDataParallel({module}{options_text(writer, region, SPARE_WEIGHT)})",
+        f"{model} = torch.nn.parallel.DistributedDataParallel({module}{writer.options_text(region, SPARE_WEIGHT)})",
     ]
     return f"{model}({', '.join(others)})"
 
