@@ -1,7 +1,8 @@
 """Decides whether a job that makes no framework call has hung.
 
 Silence alone shows nothing: the job may be starting, compiling or waiting for its data. So once it has been silent for
-the whole time, its stacks are read. It has hung only if no part of it waits for something that may come by itself.
+the whole time, it has hung only if its stacks have stood still, and no part of it waits for something that may come by
+itself.
 """
 
 from __future__ import annotations
@@ -87,6 +88,7 @@ class StallWatch:
         self._activity = Activity(pid)
         self._heads: dict[Path, bytes] = {}
         self._looked_at = self._silent_since = self._judged_at = time.monotonic()
+        self._main_stacks: dict[int, Stack] = {}  # at the last look
         self._told: set[str] = set()
         self._was_stopped = False
 
@@ -104,12 +106,25 @@ class StallWatch:
         busy = [process for process in processes if (process.folder / layout.RING).exists()]
         return [process for process in busy if process.parent not in {other.pid for other in busy}]
 
+    def _has_moved(self, workers: Sequence[Process], stacks: Mapping[int, Sequence[Stack]]) -> bool:
+        """Return whether a main thread is elsewhere than at the last look, and remember where each is.
+
+        One stack cannot tell a wait inside a framework from plain work there, such as a long import.
+        """
+        before = self._main_stacks
+        self._main_stacks = {process.pid: stacks[process.pid][0] for process in workers if process.pid in stacks}
+        return self._main_stacks != before
+
     def _judge(self, limit: float, is_idle: bool) -> Stall | None:
         living = self._living()
         workers, stacks = self._workers(living), stacks_of(living)
+        has_moved = self._has_moved(workers, stacks)
+        seconds = time.monotonic() - self._silent_since
+        if seconds < limit:
+            return None
         hope = next((stack for process in workers for stack in _hopes(process, stacks, is_idle)), None)
-        if workers and hope is None and _heads(self._journal) == self._heads:
-            return Stall(time.monotonic() - self._silent_since, ranks_of(workers, stacks), workers[0])
+        if workers and hope is None and not has_moved and _heads(self._journal) == self._heads:
+            return Stall(seconds, ranks_of(workers, stacks), workers[0])
         place = next((frame.location for frame in reversed(hope or ()) if frame.is_users), None)
         if place is not None and is_idle and place not in self._told:
             self._told.add(place)
@@ -128,7 +143,7 @@ class StallWatch:
         if limit is None or not heads:
             return None
         idle_seconds = self._activity.idle_seconds() if now > self._silent_since else 0.0
-        if now < max(self._silent_since + limit, self._judged_at + limit / 2):
+        if now < max(self._silent_since, self._judged_at) + limit / 2:
             return None
         self._judged_at = now
         return self._judge(limit, is_idle=idle_seconds >= limit / 2)

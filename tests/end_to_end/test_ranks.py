@@ -77,6 +77,20 @@ def test_a_healthy_job_that_starts_and_loads_slowly_is_no_hang(work):
     assert (done.status, done.report["verdict"]) == (3, "no-failure"), done.stdout
 
 
+def test_long_work_in_the_frameworks_own_python_is_no_hang(tmp_path):
+    source = """
+        import time, torch
+        torch.ones(1)
+        graph = torch.fx.Graph()
+        for _ in range(3000):
+            graph.call_function(torch.neg, (1,))
+        deadline = time.monotonic() + 4
+        while time.monotonic() < deadline:
+            graph.python_code("self")
+    """
+    assert run_source(tmp_path, source, *HANG).report["verdict"] == "no-failure"
+
+
 @slow
 def test_a_slow_loader_worker_is_no_hang(tmp_path):
     source = """
