@@ -38,6 +38,8 @@ def _without_kernels(script: Script) -> Script:
 
 def _op_named_in(message: str, call: Call) -> str:
     """Return the call's family, unless the error is about a loop or a wrapper that the call happens to be left in."""
+    if call.is_stand_in and call.regions:
+        return call.regions[-1].kind
     for region in call.regions:
         if region.kind in _AROUND_A_CALL and re.search(rf"\b{region.kind}(_loop)?\b", message):
             return region.kind

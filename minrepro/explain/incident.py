@@ -14,12 +14,15 @@ from minrepro.model.coarsening import Coarsening
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Apply, Lambda, Ref, Value
 from minrepro.model.program import Arg, Call, Program
-from minrepro.model.recording import Event, Recording
+from minrepro.model.recording import Event, Operand, Recording
 from minrepro.model.report import Incident
+from minrepro.model.strides import dense_strides
+from minrepro.model.tensor import Tensor
 
 _MOST_ORIGINS = 4
 _LONGEST_ARGUMENT = 80
 _MANY_OPERANDS = 8  # with this many, the recorded call is not preferred to the guess's
+_PROPERTIES = ("shape", "dtype", "device", "strides")
 _SERIAL = re.compile(r"(?:.*/)?(\d+)[:.]\d+")  # in the name of a result or of an input
 
 
@@ -48,7 +51,8 @@ def _as_written(name: str | None) -> str:
 
 def _call_text(call: Call, shown: dict[str, str], recording: Recording, framework: Framework) -> str | None:
     """Spell the call with `shown` for its tensors, and with `...` for what is long, or may be data."""
-    if call.args and isinstance(call.args[0].value, Lambda):  # a loop that a guess has made up around the user's body
+    is_made_up_loop = call.args and isinstance(call.args[0].value, Lambda)  # around the user's body
+    if call.is_stand_in or is_made_up_loop:
         return None
     writer = framework.writer(Program({}, ()))
     writer.text.update(shown)
@@ -91,6 +95,34 @@ def _origin(storage: int, earlier: list[Event], writes: list[Event]) -> str | No
     return None
 
 
+def _lists(event: Event) -> dict[str, list[Operand]]:
+    """Return the arguments that are lists of tensors, by name."""
+    lists = {}
+    for arg in event.call.args:
+        items = arg.value if isinstance(arg.value, tuple) else ()
+        if arg.name and (refs := [item for item in items if isinstance(item, Ref)]):
+            lists[arg.name] = [event.operands[int(ref.name)] for ref in refs]
+    return lists
+
+
+def _disagreements(event: Event, recording: Recording) -> Iterator[str]:
+    """Yield how the lists that run beside a call's first, as an optimizer's state does, first differ from it."""
+    (first_name, first), *others = _lists(event).items() or [("", [])]
+    for name, operands in others:
+        pairs = enumerate(zip(first, operands)) if len(first) == len(operands) else ()
+        for index, (one, other) in pairs:
+            differing = [each for each in _PROPERTIES if getattr(one.tensor, each) != getattr(other.tensor, each)]
+            if differing and other.tensor.rank:  # a count or a scale is one number
+                owner = recording.scene.weights.get(str(one.storage), f"{first_name}[{index}]")
+                ours, theirs = (_property(operand.tensor, differing[0]) for operand in (one, other))
+                yield f"{name}[{index}] has the {differing[0]} {theirs}, and {owner} has {ours}"
+                break
+
+
+def _property(tensor: Tensor, name: str) -> object:
+    return (tensor.strides or dense_strides(tensor.shape)) if name == "strides" else getattr(tensor, name)
+
+
 def _origins(event: Event, recording: Recording, framework: Framework) -> Iterator[str]:
     """Yield where the call's first operands came from, and who wrote to its result afterwards."""
     roles = {arg.value.name: arg.name for arg in event.call.args if isinstance(arg.value, Ref)}
@@ -98,7 +130,7 @@ def _origins(event: Event, recording: Recording, framework: Framework) -> Iterat
     writes = [other for other in earlier if other.operands and framework.writes_in_place(other.call)]
     for index, operand in enumerate(event.operands[:_MOST_ORIGINS]):
         role = roles.get(str(index))
-        if role is None and index:
+        if role is None and (index or len(_lists(event)) > 1):
             continue
         role = "input" if role in (None, "self") else _as_written(role)
         weight_name = recording.scene.weights.get(str(operand.storage))
@@ -122,7 +154,7 @@ def _module(event: Event | None, recording: Recording) -> str | None:
     scene = recording.scene
     if event is None or (event.serial == recording.culprit and scene.module):
         return scene.module
-    for operand in event.operands:
+    for operand in event.operands if len(_lists(event)) < 2 else ():  # such lists hold the weights of many layers
         weight_name = scene.weights.get(str(operand.storage))
         if weight_name:
             owner, _, _ = weight_name.rpartition(".")
@@ -171,7 +203,7 @@ def _of_one_process(
         value,
         limit,
         tuple(changes(event, recording, framework)),
-        tuple(_origins(event, recording, framework)),
+        (*_disagreements(event, recording), *_origins(event, recording, framework)),
         is_in_backward,
     )
 

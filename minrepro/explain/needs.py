@@ -18,7 +18,13 @@ from minrepro.reduce.program.tensors import retyped
 
 _MAX_STATEMENTS = 16
 _USUAL_DTYPES = ("float32", "int64", "int32", "bool")
-_REGION_WORDS = {"repeat": "a second step", "ddp": "DistributedDataParallel", "cuda_graph": "a CUDA graph capture"}
+_REGION_WORDS = {
+    "repeat": "a second step",
+    "ddp": "DistributedDataParallel",
+    "cuda_graph": "a CUDA graph capture",
+    "export": "torch.export",
+    "jvp_rule": "the rule of a custom_jvp",
+}
 Trial = Callable[[Program], Observation]
 _Question = Callable[[Trial], "str | None"]
 
@@ -157,9 +163,11 @@ def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
         yield from _about_input(program, name)
     if program.calls[-1].sink and program.check is None:
         yield _about_backward(program)
-    for region in program.regions:
-        need = _REGION_WORDS.get(region.kind, region.kind)
-        yield _without(need, "the same without it", program.without_regions(region))
+    for whole in dict.fromkeys(region.whole for region in program.regions):
+        bodies = (region for region in program.regions if region.whole == whole)
+        yield _without(
+            _REGION_WORDS.get(whole.kind, whole.kind), "the same without it", program.without_regions(*bodies)
+        )
     yield from _about_arguments(program)
     yield from _about_process(program)
 

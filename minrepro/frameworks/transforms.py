@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from minrepro.frameworks.writer import Body, Writer, tuple_text
+from minrepro.frameworks.writer import BATCH_SIZE, Body, Writer, tuple_text
 from minrepro.model.program import Region
 from minrepro.model.tensor import Tensor
 
 CONSTANT = "constant"  # the form of a tensor that a function closes over, so that a compiler can fold it
-BATCH_SIZE = "batch_size"  # an option of a vmap region. Without it, the batch has one item.
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Transforms:
             operands=", ".join(names),
             tuple=tuple_text(names),
             batches=", ".join(self._batch(writer, region, name) for name in names),
-            options=writer.options_text(region, BATCH_SIZE),
+            options=writer.options_of(region, body),
             argnums=_argnums([given.index(index) for index in followed]),
         )
         has_several_gradients = transform.takes_scalar and len(followed) > 1

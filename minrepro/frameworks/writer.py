@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from minrepro.model.expressions import as_call
 from minrepro.model.literals import ELLIPSIS, Apply, Lambda, Parameter, Ref, Slice, Symbol, Value, leaves
@@ -19,6 +19,7 @@ from minrepro.model.tensor import Data, Tensor
 
 INDENT = "    "
 MAX_LITERAL_ELEMENTS = 16
+BATCH_SIZE = "batch_size"  # an option of a vmap region. Without it, the batch has one item.
 _INLINE_WIDTH = 64
 _UNSPOKEN_DTYPES = ("float32", "int64")  # a script leaves these out, so its data must bring them
 _LAMBDA_WIDTH = 72
@@ -69,10 +70,15 @@ class Body:
     lines: list[str]
     returns: list[str]
     results: list[Tensor]
+    others: list[Body] = field(default_factory=list)  # the region's further functions
 
     @property
     def returned(self) -> str:
         return tuple_text(self.returns) if len(self.returns) > 1 else "".join(self.returns) or "None"
+
+    @property
+    def statements(self) -> list[str]:
+        return self.lines if self.lines and not self.returns else [*self.lines, f"return {self.bare_returned}"]
 
     @property
     def bare_returned(self) -> str:
@@ -103,7 +109,7 @@ class Writer(abc.ABC):
         self.intercept: Callable[[Region, Body, list[str]], str | None] = lambda *_: None
         self._next_number: Counter[str] = Counter()
         self._first_users = {name: call for call in reversed(program.calls) for name in call.operands}
-        self._uses = Counter(name for call in program.calls for name in call.operands)
+        self._uses = Counter(name for call in program.calls for name in call.needs)
         self._taken: set[str] = set()
         self._position = {id(call): index for index, call in enumerate(program.calls)}
         self._followed = {tensor.like for tensor in program.inputs.values()}
@@ -192,6 +198,10 @@ class Writer(abc.ABC):
         given = [option for option in region.options if option.name not in own]
         return f", {self.arguments(given)}" if given else ""
 
+    def options_of(self, region: Region, body: Body) -> str:
+        """Return the further arguments of a transform."""
+        return self.options_text(region, BATCH_SIZE)
+
     def _keyword_argument(self, name: str, value: Value) -> str:
         """A parameter may have a name that Python reserves, as `from` of PyTorch's `uniform_` does."""
         if keyword.iskeyword(name):
@@ -257,32 +267,42 @@ class Writer(abc.ABC):
 
     def _block(self, calls: Sequence[Call], depth: int, returned: set[str]) -> list[str]:
         lines: list[str] = []
-        for region, group in itertools.groupby(calls, lambda call: call.regions[depth : depth + 1]):
+        for region, group in itertools.groupby(calls, lambda call: _region_at(call, depth)):
             members = list(group)
-            if not region:
+            if region is None:
                 for call, following in itertools.zip_longest(members, members[1:]):
                     self._statement(call, following, lines, returned, is_last=call is calls[-1])
-            elif context := self.context(region[0]):
+            elif context := self.context(region):
                 self.keep |= returned
                 lines += [f"{context}:", *indented(self._block(members, depth + 1, set()))]
             else:
-                self._region(region[0], members, depth, lines, returned, is_last=members[-1] is calls[-1])
+                self._region(region, members, depth, lines, returned, is_last=members[-1] is calls[-1])
         return lines
 
     def _region(
         self, region: Region, calls: list[Call], depth: int, lines: list[str], returned: set[str], is_last: bool
     ) -> None:
-        inside = Counter(name for call in calls for name in call.operands)
+        first, *others = (list(body) for _, body in itertools.groupby(calls, lambda call: call.regions[depth].body))
+        body, leaving = self._body(first, depth, lines, returned)
+        body.others = [self._body(other, depth, lines, returned)[0] for other in others]
+        expression = self.intercept(region, body, lines) or self.apply_region(region, body, lines)
+        inside, tensors = Counter(name for call in calls for name in call.needs), self.program.tensors
+        results = [CallResult(name, tensors[name], (i,) if len(leaving) > 1 else ()) for i, name in enumerate(leaving)]
+        wanted = [r for r in results if self._uses[r.name] > inside[r.name] or r.name in self.keep | returned]
+        self._bind(expression, wanted, lines, inline=is_last and self._can_return(wanted, returned))
+
+    def _body(self, calls: list[Call], depth: int, lines: list[str], returned: set[str]) -> tuple[Body, list[str]]:
+        """Return the calls as a function, and the results that it returns."""
+        inside = Counter(name for call in calls for name in call.needs)
         made = [result.name for call in calls for result in call.results]
         is_made = set(made).__contains__
-        free = [name for name in inside if not is_made(name)]
+        free = [name for name in _read_below(calls, depth) if not is_made(name)]
         lines += [self._declare(name) for name in free if name not in self.text]
         # What nothing uses is returned too, or a compiler would remove the call.
         unused = {r.name for call in calls if not any(self._uses[r.name] for r in call.results) for r in call.results}
         leaving = [n for n in made if self._uses[n] > inside[n] or n in unused or n in self.keep or n in returned]
-        parameters = [self.text[name] for name in free]
-        for name, text in zip(free, parameters):
-            if not text.isidentifier():
+        for name in free:
+            if not (text := self.text[name]).isidentifier():
                 self.text[name] = self.new_name("x")
                 lines.append(f"{self.text[name]} = {text}")
         kept, self.keep = self.keep, set()
@@ -290,11 +310,7 @@ class Writer(abc.ABC):
         self.keep = kept
         tensors = self.program.tensors
         parameters, returns = [self.text[name] for name in free], [self.text[name] for name in leaving]
-        body = Body(parameters, [tensors[n] for n in free], inner, returns, [tensors[n] for n in leaving])
-        expression = self.intercept(region, body, lines) or self.apply_region(region, body, lines)
-        results = [CallResult(name, tensors[name], (i,) if len(leaving) > 1 else ()) for i, name in enumerate(leaving)]
-        wanted = [r for r in results if self._uses[r.name] > inside[r.name] or r.name in self.keep | returned]
-        self._bind(expression, wanted, lines, inline=is_last and self._can_return(wanted, returned))
+        return Body(parameters, [tensors[n] for n in free], inner, returns, [tensors[n] for n in leaving]), leaving
 
     def _can_return(self, wanted: list[CallResult], returned: set[str]) -> bool:
         return len(wanted) == 1 and wanted[0].name in returned and not self.observe
@@ -342,12 +358,31 @@ class Writer(abc.ABC):
         variables = [f"os.environ[{quoted(name)}] = {quoted(value)}" for name, value in env.items()]
         imports = ((r"timeit\.", "import timeit"), *self.imports)
         needed = [statement for pattern, statement in imports if re.search(rf"(?<![\w.])(?:{pattern})", body)]
-        sections = ("\n".join(first), "\n".join(variables), "\n".join(needed), *self.sources, body)
+        sections = ("\n".join(first), "\n".join(variables), "\n".join(_merged(needed)), *self.sources, body)
         source = re.sub(r"\n{3,}", "\n\n", "\n\n".join(filter(None, sections))).strip() + "\n"
         program = self.program
         has_ballast = program.free_bytes is not None and not program.is_limited
         script = Script(self.framework, source, env, self.files, on_gpu=program.on_gpu)
         return replace(script, exclusive=has_ballast, fills_gpu=has_ballast, device_bytes=program.device_bytes)
+
+
+def _merged(imports: Iterable[str]) -> list[str]:
+    """Return the statements with one line for all the names from a module."""
+    names: dict[str, list[str]] = {}
+    for statement in dict.fromkeys(imports):
+        source, _, name = statement.partition(" import ")
+        names.setdefault(source, []).append(name)
+    return [f"{source} import {', '.join(each)}" if each[0] else source for source, each in names.items()]
+
+
+def _region_at(call: Call, depth: int) -> Region | None:
+    return call.regions[depth].whole if depth < len(call.regions) else None
+
+
+def _read_below(calls: Sequence[Call], depth: int) -> list[str]:
+    """Return the tensors that the calls read, and those that their regions inside `depth` take."""
+    of_regions = (name for call in calls for region in call.regions[depth + 1 :] for name in region.operands)
+    return list(dict.fromkeys((*(name for call in calls for name in call.operands), *of_regions)))
 
 
 def _indices(result: CallResult) -> str:

@@ -25,6 +25,7 @@ _WRAPPER_LINE = re.compile(
 _DECORATION = re.compile(
     r"\{\{\w+ [^}]*\}\} ?|^\s*\(\d+\) [A-Z_]+: +|\s*\[Op:\w+\].*| \(Triggered internally at .*| Hint: enable anomaly.*"
     r"|(?<=compile graph )\S+ | GPU \d+ has a total capac.*| Stack trace: .*"
+    r"| For more information, run with TORCH_LOGS.*"
 )
 _DUMP = re.compile(r" %[\w.-]+ = .*|:? \(?[a-z]+\d+\[[\d,]*\]\{.*| for '.*' with input shapes.*| with operands.*")
 _VARIABLE = re.compile(
@@ -34,7 +35,7 @@ _VARIABLE = re.compile(
 # What an error calls the user's function, parameter or graph node, or a size that a compiler has left open.
 _USERS_NAMES = re.compile(
     r"(?:\* t|T)he input carry (?:component )?\S+(?= has)|(?<=do not match)(?:; and|[.;])$|(?<=to the function )'.*?'"
-    r"| with pytree key path \S+|(?<=node )`[^`]+`(?= with op)"
+    r"|(?<=Constraints violated )\([\w, ]+\)| with pytree key path \S+|(?<=node )`[^`]+`(?= with op)"
     r"|(?<![\w./])(?:[su]|tmp_?\w*?|x|(?:in_|out_)+ptr|buf)\d+\b"
 )
 # Which of two ranks notices first is chance.
@@ -76,10 +77,12 @@ _ERROR_CODE = re.compile(
 _ERRNO = re.compile(r"\[Errno (\d+)\]")
 _LINE_LIMIT = 600
 _DYNAMOS_SUBJECT = re.compile(r"Explanation: [^`\n]{0,200}(`\w{1,60}`)")
+_BROKEN_CONSTRAINT = re.compile(r"((?:specialized it|inferred) to be a constant|specified range|must always be equal)")
 # A compiler gives all the errors of one stage the same first line. Each has a pattern for what tells them apart.
 _DETAILED_LATER = (
     ("when making fake tensor call", re.compile(r"\): got (\w+\(.{0,200}?)(?:\\n|\)?$)", re.MULTILINE)),
     *((heading, _DYNAMOS_SUBJECT) for heading in ("trace builtin operator", "Unsupported method call")),
+    ("Constraints violated", _BROKEN_CONSTRAINT),
     ("C++ compile error", re.compile(r"\.(?:cpp|h):\d+:\d+: error: (.{1,200})")),
 )
 _DETAIL_LIMIT = 50_000
@@ -109,7 +112,7 @@ def headline(message: str) -> str:
     telling = [line for line in telling if line] or [line.strip() for line in lines if line.strip()] or [""]
     for heading, detail in _DETAILED_LATER:
         if heading in telling[0] and (found := detail.search(printable(message[:_DETAIL_LIMIT]))):
-            return f"{telling[0].rstrip(':')}: {found[1]}"[:_LINE_LIMIT]
+            return f"{telling[0].rstrip(':!')}: {found[1]}"[:_LINE_LIMIT]
     return _DUMP.sub("", " ".join(telling[:2]) if telling[0].endswith(":") else telling[0])[:_LINE_LIMIT]
 
 

@@ -34,6 +34,14 @@ class Arg:
         return Arg(name, value, keyword=True, optional=True)
 
 
+def _operands_of(args: Iterable[Arg]) -> tuple[str, ...]:
+    return tuple(leaf.name for arg in args for leaf in leaves(arg.value) if isinstance(leaf, Ref))
+
+
+def _mapped(args: Iterable[Arg], change: Callable[[Value], Value]) -> tuple[Arg, ...]:
+    return tuple(replace(arg, value=map_leaves(arg.value, change)) for arg in args)
+
+
 @dataclass(frozen=True)
 class CallResult:
     """A tensor that a call returns. `tensor` is as last observed, and lags behind shrinking."""
@@ -45,11 +53,24 @@ class CallResult:
 
 @dataclass(frozen=True)
 class Region:
-    """A context or transform around neighbouring calls, such as autocast or jit."""
+    """A context or transform around neighbouring calls, such as autocast or jit.
+
+    Its options are its arguments that are not functions. They may be tensors, as the predicate of a branch is.
+    """
 
     kind: str
     options: tuple[Arg, ...] = ()
     number: int = 0  # tells two neighbouring regions of one kind apart
+    body: int = 0  # which of its functions the call stands in, where it takes several
+
+    @property
+    def whole(self) -> Region:
+        """Return what the tags of all its bodies have in common."""
+        return replace(self, body=0)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return _operands_of(self.options)
 
     def get(self, name: str, default: Value = None) -> Value:
         return next((option.value for option in self.options if option.name == name), default)
@@ -67,6 +88,7 @@ class Call:
     # that returns gradients lists in `inputs` the tensors that they are taken for.
     sink: bool = False
     location: str | None = None  # "file:line" in the user's code
+    is_stand_in: bool = False  # the user has made no such call: it fills a region whose body does not matter
 
     def __post_init__(self) -> None:
         require_dotted_name(self.target)
@@ -77,7 +99,12 @@ class Call:
 
     @cached_property
     def operands(self) -> tuple[str, ...]:
-        return tuple(leaf.name for arg in self.args for leaf in leaves(arg.value) if isinstance(leaf, Ref))
+        return _operands_of(self.args)
+
+    @cached_property
+    def needs(self) -> tuple[str, ...]:
+        """Return its operands, and then those of its regions."""
+        return (*self.operands, *(name for region in self.regions for name in region.operands))
 
     def get(self, name: str, default: Value = None) -> Value:
         return next((arg.value for arg in self.args if arg.name == name), default)
@@ -91,12 +118,16 @@ class Call:
         return replace(self, args=tuple(arg for arg in self.args if arg.name not in names))
 
     def map_leaves(self, change: Callable[[Value], Value]) -> Call:
-        return replace(self, args=tuple(replace(arg, value=map_leaves(arg.value, change)) for arg in self.args))
+        return replace(self, args=_mapped(self.args, change))
 
     def substituted(self, values: Mapping[str, Value]) -> Call:
-        if not any(name in values for name in self.operands):
+        def change(leaf: Value) -> Value:
+            return values.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf
+
+        if not any(name in values for name in self.needs):
             return self
-        return self.map_leaves(lambda leaf: values.get(leaf.name, leaf) if isinstance(leaf, Ref) else leaf)
+        regions = tuple(replace(region, options=_mapped(region.options, change)) for region in self.regions)
+        return replace(self.map_leaves(change), regions=regions)
 
 
 @dataclass(frozen=True)
@@ -160,7 +191,7 @@ class Program:
         """
         kept = tuple(calls)
         produced = {result.name for call in kept for result in call.results}
-        needed = (name for call in kept for name in call.operands if name not in produced)
+        needed = (name for call in kept for name in call.needs if name not in produced)
         inputs = {name: self.tensors[name] for name in needed}
         for name, tensor in inputs.items():
             if tensor.like is not None and tensor.like not in produced:
@@ -181,7 +212,12 @@ class Program:
 
     def without_regions(self, *regions: Region) -> Program:
         calls = (replace(call, regions=tuple(r for r in call.regions if r not in regions)) for call in self.calls)
-        return replace(self, calls=tuple(calls))
+        unwrapped = replace(self, calls=tuple(calls))
+        return unwrapped.with_calls(unwrapped.calls) if any(region.operands for region in regions) else unwrapped
+
+    def within(self, *regions: Region) -> Program:
+        """Return the Program with all its calls inside these regions, outermost first."""
+        return replace(self, calls=tuple(replace(call, regions=(*regions, *call.regions)) for call in self.calls))
 
     def ancestors(self, index: int) -> list[int]:
         """Return indices of the calls that feed call `index`, and `index` itself."""

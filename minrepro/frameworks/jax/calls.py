@@ -7,6 +7,7 @@ from minrepro.model.literals import Lambda
 from minrepro.model.program import Call
 
 OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
+DONATES = "donates"  # an option of a jit region: it may overwrite the operands that have its number among their levels
 SHARD_MAP = "jax.shard_map"
 DEVICE_PUT = "jax.device_put"
 CONSTRAINT = "jax.lax.with_sharding_constraint"
@@ -15,7 +16,12 @@ _AROUND_OPS = (
     *(f"jax.{name}" for name in ("device_put", "make_mesh", "sharding.NamedSharding", "sharding.PartitionSpec")),
     *(f"jax.lax.{name}" for name in ("scan", "while_loop", "with_sharding_constraint")),
 )
-_NAMESPACES = r"jax\.(lax|lax\.linalg|numpy|numpy\.linalg|numpy\.fft|nn|image|experimental\.rnn)"
+KERNELS = "jax.experimental.pallas.ops."  # before the modules of the Pallas kernels that come with JAX
+_NAMESPACES = (
+    r"jax\.(lax|lax\.linalg|numpy|numpy\.linalg|numpy\.fft|nn|image|experimental\.rnn"
+    r"|scipy\.(fft|linalg|ndimage|signal|special)"
+    r"|experimental\.pallas\.ops\.gpu\.((decode_|paged_)?attention|layer_norm|rms_norm|softmax))"
+)
 
 
 def is_operation(call: Call) -> bool:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from minrepro.frameworks import replay
-from minrepro.frameworks.jax.calls import CONSTRAINT, DEVICE_PUT, SHARD_MAP
+from minrepro.frameworks.jax.calls import CONSTRAINT, DEVICE_PUT, DONATES, SHARD_MAP
 from minrepro.frameworks.jax.custom import lift_custom
-from minrepro.frameworks.jax.lift import Equation, Opaque, literal, make_call, public_call
+from minrepro.frameworks.jax.lift import COLLECTIVES, Equation, Opaque, literal, make_call, public_call
 from minrepro.frameworks.transforms import CONSTANT
 from minrepro.model.expressions import inlined
 from minrepro.model.literals import Lambda, Parameter, Ref, Value
@@ -25,20 +25,9 @@ _REGIONS = {
     "remat2": "remat",
     "checkpoint": "remat",
 }
-# On one device these change nothing.
-_IDENTITIES = (
-    "psum",
-    "psum_invariant",
-    "pmax",
-    "pmin",
-    "pvary",
-    "pbroadcast",
-    "sharding_constraint",
-    "device_put",
-    "copy",
-    "name",
-)
-_RETURN_ONE = ("reduce_window", "reduce", "dot_product_attention", "pure_callback")  # their primitives return lists
+_IDENTITIES = ("pvary", "pbroadcast", "sharding_constraint", "device_put", "copy", "name")  # on one device
+# Their primitives return lists.
+_RETURN_ONE = ("reduce_window", "reduce", "dot_product_attention", "pure_callback", "psum", "pmax", "pmin")
 _OWN_GRADIENTS = ("custom_vjp_call", "custom_lin")  # where they have no jaxpr
 _PLAIN_SCALARS = ("float32", "int32", "bool")
 
@@ -47,7 +36,7 @@ def _bodies(equation: dict[str, Any]) -> list[dict[str, Any]]:
     params = equation["params"]
     if "branches" in params:
         return [branch["jaxpr"] for branch in params["branches"]]
-    if equation["primitive"].startswith(("reduce", "scatter", "select_and")):
+    if equation["primitive"].startswith(("reduce", "scatter", "select_and", "pallas_call")):
         return []
     found = (params.get(name) for name in ("body_jaxpr", "jaxpr", "call_jaxpr", "fun_jaxpr"))
     return [body["jaxpr"] for body in found if isinstance(body, dict) and "jaxpr" in body][:1]
@@ -63,6 +52,15 @@ def _closed_over(jaxpr: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _is_on_a_mesh(sharding: Any) -> bool:
     return isinstance(sharding, dict) and "apply" in sharding
+
+
+def _mesh_option(mesh: Any) -> tuple[Arg, ...]:
+    """An inner shard_map has no mesh of its own."""
+    return (Arg("mesh", literal(mesh), keyword=True),) if _is_on_a_mesh(mesh) else ()
+
+
+def _is_in_shard_map(regions: Sequence[Region]) -> bool:
+    return any(region.kind == "shard_map" for region in regions)
 
 
 class Lifter:
@@ -130,18 +128,28 @@ class Lifter:
             operands = [self._read(atom, scope) for atom in equation["in"]]
             name = equation["primitive"]
             for body in (bodies := _bodies(equation)):
-                region = (Region(_REGIONS[name], number=next(self._numbers)),) if name in _REGIONS else ()
-                self._define(
-                    equation["out"], self._inline(body, operands, regions + region, equation["location"]), scope
-                )
+                results = self._inline(body, operands, regions + self._regions_of(equation), equation["location"])
+                self._define(equation["out"], results, scope)
             if name == "sharding_constraint" and self._as_compiled:
                 placed = self._placed(CONSTRAINT, operands[0], equation["params"].get("sharding"), regions)
                 self._define(equation["out"], [placed], scope)
-            elif name in _IDENTITIES:
+            elif name in _IDENTITIES or (name in COLLECTIVES and not self._has_mesh(regions)):
                 self._define(equation["out"], operands, scope)
             elif not bodies and None not in operands:
                 self._lift(equation, operands, regions, scope)
         return [self._read(atom, scope) for atom in jaxpr["out"]]
+
+    def _regions_of(self, equation: dict[str, Any]) -> tuple[Region, ...]:
+        name, params = equation["primitive"], equation["params"]
+        if name == "shard_map" and self._as_compiled:
+            axes = params.get("newly_manual_axes") or params.get("manual_axes")
+            manual = [Arg.option("axis_names", literal(axes))] if isinstance(axes, list) else []
+            return (Region(name, (*_mesh_option(params["mesh"]), *manual), next(self._numbers)),)
+        return (Region(_REGIONS[name], number=next(self._numbers)),) if name in _REGIONS else ()
+
+    def _has_mesh(self, regions: tuple[Region, ...]) -> bool:
+        """Return whether the calls will stand in a shard_map, whose axes a collective can name."""
+        return bool(self._graph.get("mesh")) or _is_in_shard_map(regions)
 
     def _as_constant(self, ref: Ref) -> Ref:
         """Mark a tensor as a constant. Its values must differ, or XLA would take it for one number."""
@@ -168,7 +176,9 @@ class Lifter:
         name = recorded["primitive"]
         equation = Equation(name, tuple(operands), recorded["params"], self._signatures.get(name))
         if name in _OWN_GRADIENTS and operands:  # the user's function is code, so a plain one takes its place
-            plain = replace(make_call("jax.numpy.sin", x=operands[-1]), location=recorded.get("location"))
+            plain = replace(
+                make_call("jax.numpy.sin", x=operands[-1]), location=recorded.get("location"), is_stand_in=True
+            )
             own = Region("custom_vjp", number=next(self._numbers))
             self._add(replace(plain, regions=(*regions, own)), {**recorded, "many": False}, scope)
             return
@@ -176,6 +186,8 @@ class Lifter:
         call = lifted.call if lifted else public_call(equation)
         if call is None:
             return
+        if name in COLLECTIVES and not _is_in_shard_map(regions):  # it has failed while that was being traced
+            regions = (*regions, Region("shard_map", _mesh_option(self._graph["mesh"]), next(self._numbers)))
         call = replace(call, regions=regions, location=recorded.get("location"))
         if lifted is not None and isinstance(lifted.cotangent, Ref):
             self._add_gradient(call, lifted.cotangent, lifted.result_path)
@@ -219,13 +231,20 @@ class Lifter:
         """Return the graph inside its jit, on inputs that lie where the user's did."""
         jaxpr = self._graph["jaxprs"][0]
         given = zip(jaxpr["in"], itertools.chain(self._graph.get("in_shardings", ()), itertools.repeat(None)))
-        arguments = [self._placed(DEVICE_PUT, self._read(atom, {}), sharding) for atom, sharding in given]
+        donated, arguments = self._graph.get("donated", ()), []
+        for index, (atom, sharding) in enumerate(given):
+            if isinstance(value := self._read(atom, {}), Ref) and index in donated:
+                self._tensors[value.name] = replace(self._tensors[value.name], levels=(0,))  # the jit's number
+            arguments.append(self._placed(DEVICE_PUT, value, sharding))
         # The results change as calls are dropped, so they all get the first sharding that any of them had.
         sharding = next(filter(_is_on_a_mesh, self._graph.get("out_shardings", ())), None)
-        options = (Arg.option("out_shardings", literal(sharding)),) if sharding else ()
+        options: tuple[Arg, ...] = (Arg.option("out_shardings", literal(sharding)),) if sharding else ()
+        options += (Arg.option(DONATES, True),) if donated else ()
         results = self._inline(jaxpr, arguments, (Region("jit", options),))
         outputs = [result.name for result in results if isinstance(result, Ref)]
-        return self._program().with_calls(replay.alive(self._calls, outputs))  # JAX compiles no other call
+        # JAX compiles no other call. The blocks that a shard_map returns are not linked to what uses the whole.
+        alive = replay.alive(self._calls, outputs, has_effect=lambda call: _is_in_shard_map(call.regions))
+        return self._program().with_calls(alive)
 
     def loop(self, recorded: dict[str, Any]) -> Program:
         """Return a loop of one turn, or of none, that carries only the part whose type its body changes."""
@@ -262,7 +281,7 @@ class Lifter:
             yield self._program()
 
     def public(self, recorded: dict[str, Any]) -> Program | None:
-        """Return a call of a public function, as read from a traceback."""
+        """Return a call of a public function, after those that have been lifted so far."""
 
         def value(data: Any) -> Value:
             if isinstance(data, dict) and "operand" in data:
@@ -273,6 +292,6 @@ class Lifter:
             args = [Arg(a["name"], value(a["value"]), *[a.get("optional", False)] * 2) for a in recorded["args"]]
         except Opaque:
             return None
-        call = Call(recorded["call"], tuple(args))
+        call = Call(recorded["call"], tuple(args), location=recorded.get("location"))
         self._calls.append(replace(call, results=self._stand_in(call, returns_many=False)))
         return self._program()

@@ -5,22 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import family_of, is_heavy, is_named_in
+from minrepro.frameworks.jax import public
 from minrepro.frameworks.jax.calls import is_placement
 from minrepro.frameworks.jax.custom import ATTENTION, LSTM, with_boolean_mask
 from minrepro.frameworks.jax.graphs import Lifter
-from minrepro.frameworks.jax.render import DERIVATIVES
+from minrepro.frameworks.jax.lift import literal, make_call
+from minrepro.frameworks.jax.render import DERIVATIVES, PREDICATE
 from minrepro.frameworks.jax.variants import LOOP
 from minrepro.frameworks.transforms import CONSTANT
 from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.guess import Guess
+from minrepro.model.literals import Ref
 from minrepro.model.messages import is_out_of_memory
-from minrepro.model.program import Call, Program, Region
+from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.recording import Event, Recording
-from minrepro.model.tensor import Values
+from minrepro.model.tensor import Tensor, Values
 
 _OF_CONSTANTS_OR_SHARDINGS = re.compile(r"constant|shard|spmd|partition", re.IGNORECASE)  # only orders the guesses
 _SUSPECTS = 8
@@ -32,7 +36,7 @@ _SMALL_INTEGERS = 3  # their sums of products seldom overflow
 def within(program: Program, *kinds: str) -> Program:
     """Return the program inside regions of these kinds, outermost first. Two of one kind get different numbers."""
     regions = tuple(Region(kind, number=-kinds[:depth].count(kind)) for depth, kind in enumerate(kinds))
-    return replace(program, calls=tuple(replace(call, regions=regions + call.regions) for call in program.calls))
+    return program.within(*regions)
 
 
 def _with_settings(program: Program, recording: Recording, event: Event) -> Program:
@@ -48,7 +52,9 @@ def programs_of(recording: Recording, event: Event) -> list[Program]:
     if graph is None:
         return []
     programs: list[Program | None] = [Lifter(graph).jaxpr(jaxpr) for jaxpr in graph["jaxprs"]]
-    programs.insert(1, Lifter(graph).public(graph["call"]) if graph.get("call") else None)
+    if call := graph.get("call"):
+        primitives = [equation["primitive"] for jaxpr in graph["jaxprs"][:1] for equation in jaxpr["equations"]]
+        programs.insert(int(public.shows_less_than_its_primitive(call["call"], primitives)), Lifter(graph).public(call))
     return [_with_settings(p, recording, event) for p in programs if p is not None and p.calls]
 
 
@@ -125,11 +131,36 @@ def _nests(transforms: list[str]) -> list[tuple[str, ...]]:
     return list(dict.fromkeys([*nests, (*with_rules, "jit"), tuple(transforms)]))
 
 
-def _under(program: Program, nest: tuple[str, ...]) -> Program:
+def _under(program: Program, nest: tuple[str, ...], graph: dict[str, Any]) -> Program:
+    """Return the program under these transforms, with the user's mesh and with a branch that depends on a tensor."""
     if not DERIVATIVES.isdisjoint(nest):
         # Scalars are mostly constants, such as the start of a reduction, and some cannot be differentiated.
         program = program.map_inputs(lambda tensor: replace(tensor, requires_grad=tensor.is_float and tensor.rank > 0))
-    return within(program, *nest)
+    program = within(program, *nest).with_inputs({PREDICATE: Tensor((), "bool", graph["device"])})
+    options = {"cond": (Arg.option(PREDICATE, Ref(PREDICATE)),)}
+    if graph.get("mesh"):
+        options["shard_map"] = (Arg("mesh", literal(graph["mesh"]), keyword=True),)
+
+    def with_options(region: Region) -> Region:
+        is_outermost_of_its_kind = region.number == 0
+        return replace(region, options=options.get(region.kind, ())) if is_outermost_of_its_kind else region
+
+    return program.with_calls(replace(call, regions=tuple(map(with_options, call.regions))) for call in program.calls)
+
+
+def _as_it_was_made(program: Program, graph: dict[str, Any]) -> Iterator[Program]:
+    """Yield an equation that has failed in a later transform, under those that were under way when it was made.
+
+    Where the innermost of them has made it by a rule of its own, any body will do, and the equation is not the user's.
+    """
+    origin = graph.get("origin")
+    if not origin or origin["transforms"] == graph["transforms"] or not program.inputs:
+        return
+    if origin["is_of_a_rule"]:
+        name, tensor = next(iter(program.inputs.items()))
+        plain = replace(make_call("jax.lax.neg", x=Ref(name)), location=program.calls[0].location, is_stand_in=True)
+        program = program.with_calls([replace(plain, results=(CallResult("result", tensor),))])
+    yield _under(program, tuple(origin["transforms"]), graph)
 
 
 def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
@@ -140,10 +171,13 @@ def _while_tracing(recording: Recording, event: Event) -> Iterator[ProgramGuess]
         )
     for program in Lifter(graph).shard_maps(graph["shard_map"]) if graph.get("shard_map") else ():
         yield Guess("the shard_map, with a plain body", _with_settings(program, recording, event))
-    for program in programs_of(recording, event):
+    programs = programs_of(recording, event)
+    for program in _as_it_was_made(programs[0], graph) if programs else ():
+        yield Guess("what was being traced, under the transforms that made it", program)
+    for program in programs:
         yield Guess("what was being traced", program)
         for nest in _nests(graph.get("transforms", [])):
-            yield Guess("what was being traced, under its transforms", _under(program, nest))
+            yield Guess("what was being traced, under its transforms", _under(program, nest, graph))
 
 
 def _up_to_largest(program: Program) -> Program:
@@ -152,14 +186,29 @@ def _up_to_largest(program: Program) -> Program:
     return program.with_calls(program.calls[index] for index in program.ancestors(last))
 
 
+def _public_alone(call: public.PublicCall, recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+    """Yield the call, and then its gradient. A jaxpr does not say which of its equations a gradient has made."""
+    program = _with_settings(call.program, recording, event)
+    graph, op = recording.graphs[event.graph or ""], family_of(program.calls[0])
+    for nest in (("jit",), ("jit", "grad")):
+        yield Guess("a likely call alone", _under(program, nest, graph), op)
+
+
 def _compiled(recording: Recording, event: Event) -> Iterator[ProgramGuess]:
+    graph = recording.graphs.get(event.graph or "", {})
+    public_calls = public.each_alone(graph)
+    for kernel in [each for each in public_calls if each.runs_a_kernel][:_SUSPECTS]:
+        yield from _public_alone(kernel, recording, event)
     for program in programs_of(recording, event):
         if is_out_of_memory(recording.failure.message):
             yield Guess("the largest value and what makes it", within(_up_to_largest(program), "jit"))
-        if len(program.calls) > 1:
-            for call in _suspects(program, recording.failure.message):
-                for form in _forms(_alone(program, call)):
-                    yield Guess("a likely op alone", within(form, "jit"), family_of(call))
+        for call in _suspects(program, recording.failure.message):
+            for maker in [each for each in public_calls if each.has_made(call)][:1]:
+                yield from _public_alone(maker, recording, event)
+            for form in _forms(_alone(program, call)) if len(program.calls) > 1 else ():
+                yield Guess("a likely op alone", within(form, "jit"), family_of(call))
+        if together := public.side_by_side(graph):
+            yield Guess("the public calls, side by side", within(_with_settings(together, recording, event), "jit"))
         if len(program.calls) > _LONG:
             yield Guess("one of each distinct op", within(replay.one_of_each(program), "jit"))
         whole = Guess("the whole computation", within(program, "jit"))

@@ -13,6 +13,15 @@ from minrepro.model.program import Arg, Call
 _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "prod", "and": "all", "or": "any"}
 _WINDOW_REDUCTIONS = {"sum": (0.0, "add"), "max": (-math.inf, "max"), "min": (math.inf, "min")}
 _BITWISE = ("and", "or", "xor", "not")
+# The public function of each, and for each further parameter of that, the primitive's.
+COLLECTIVES: dict[str, tuple[str, dict[str, str]]] = {
+    **{name: (name, {}) for name in ("psum", "pmax", "pmin")},
+    "psum_invariant": ("psum", {}),
+    "ppermute": ("ppermute", {"perm": "perm"}),
+    "all_gather": ("all_gather", {"axis": "all_gather_dimension", "tiled": "tiled"}),
+    "all_to_all": ("all_to_all", {name: name for name in ("split_axis", "concat_axis", "tiled")}),
+    "reduce_scatter": ("psum_scatter", {name: name for name in ("scatter_dimension", "tiled")}),
+}
 _FIRST_IS_SPECIAL = {"dynamic_slice": 1, "dynamic_update_slice": 2, "concatenate": 0, "sort": 0}  # the rest is a list
 
 
@@ -167,7 +176,18 @@ def _generic(equation: Equation) -> Call:
     return Call(signature["target"], tuple(args))
 
 
+def _collective(equation: Equation) -> Call:
+    function, parameters = COLLECTIVES[equation.primitive]
+    axis_name = equation.get("axis_name") or equation.get("axes")
+    axis_name = axis_name[0] if isinstance(axis_name, tuple) and len(axis_name) == 1 else axis_name
+    named = (Arg(name, equation.get(recorded), keyword=True) for name, recorded in parameters.items())
+    options = equation.options(axis_index_groups=None)
+    return make_call(f"jax.lax.{function}", *named, *options, x=equation.operands[0], axis_name=axis_name)
+
+
 def _rule_for(name: str) -> Callable[[Equation], Call]:
+    if name in COLLECTIVES:
+        return _collective
     stem, _, last = name.rpartition("_")
     if stem == "reduce" and last in _REDUCTIONS:
         return lambda e: make_call(f"jax.numpy.{_REDUCTIONS[last]}", Arg.option("axis", e.get("axes")), a=e.operands[0])

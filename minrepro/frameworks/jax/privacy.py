@@ -46,6 +46,8 @@ def graphs_without_data(graphs: dict[str, Any], coarsening: Coarsening) -> dict[
     for holder in _objects(graphs):
         if "literal" in holder:
             holder["literal"] = coarsening.element(holder["literal"])
+        if "call" in holder and "args" in holder:
+            holder["args"] = coarsening.described_call({"target": holder["call"], "args": holder["args"]})["args"]
         if "primitive" in holder:
             holder["params"] = _without_text(holder["params"])
     return graphs

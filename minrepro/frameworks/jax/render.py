@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.jax import tensors
-from minrepro.frameworks.jax.calls import OPERATORS, SHARD_MAP
-from minrepro.frameworks.transforms import Transform, Transforms
+from minrepro.frameworks.jax.calls import DONATES, KERNELS, OPERATORS, SHARD_MAP
+from minrepro.frameworks.transforms import CONSTANT, Transform, Transforms
 from minrepro.frameworks.writer import Body, Writer, indented, tuple_text
 from minrepro.model.expressions import nodes
 from minrepro.model.literals import Apply, Parameter, Ref, Symbol, Value, leaves
@@ -16,15 +16,18 @@ from minrepro.model.tensor import Tensor
 from minrepro.probe.layout import JAX_OPTIONS
 
 INSIST_ON_GPU = 'assert jax.default_backend() == "gpu", "this script needs a GPU"'  # or JAX would use the CPU
+PREDICATE = "predicate"  # an option of a cond region. Without it, no transform follows what decides the branch.
 _MODULES = {"jax.numpy.": "jnp.", "jax.lax.": "lax.", "jax.experimental.rnn.": "rnn."}
 _BASIC_CONVOLUTION = {"lhs", "rhs", "window_strides", "padding", "precision", "preferred_element_type"}
 _PLACES = {"jax.make_mesh": "mesh", "jax.sharding.NamedSharding": "sharding"}  # with their names in a script
-_ONE_DEVICE = 'mesh=jax.sharding.Mesh(jax.devices()[:1], "i"), in_specs=jax.P(), out_specs=jax.P()'
+_ONE_DEVICE = Arg("mesh", Apply("jax.make_mesh", ((1,), ("i",))), keyword=True)
+# The calls inside work on blocks. Where each device has the whole, a block has the shape of the operand.
+_REPLICATED = "in_specs=jax.P(), out_specs=jax.P(), check_vma=False"
 TRANSFORMS = Transforms(
     {
         "jit": Transform("jax.jit({f}{options})({operands})", takes_all=True),
         "remat": Transform("jax.checkpoint({f})({operands})", takes_all=True),
-        "shard_map": Transform(f"jax.shard_map({{f}}, {_ONE_DEVICE})({{operands}})", takes_all=True),
+        "shard_map": Transform(f"jax.shard_map({{f}}{{options}}, {_REPLICATED})({{operands}})", takes_all=True),
         "eval_shape": Transform("jax.eval_shape({f}, {operands})", takes_all=True),
         "hlo": Transform('print(jax.jit({f}).lower({operands}).as_text("hlo"))', takes_all=True),
         "vmap": Transform("jax.vmap({f})({batches})"),
@@ -48,7 +51,7 @@ class JaxWriter(Writer):
     """Spells arrays, calls and transforms as JAX does."""
 
     framework = "jax"
-    imports = (
+    imports: tuple[tuple[str, str], ...] = (
         (r"jax\.", "import jax"),
         (r"jnp\.", "import jax.numpy as jnp"),
         (r"np\.", "import numpy as np"),
@@ -87,6 +90,9 @@ class JaxWriter(Writer):
         if call.target == SHARD_MAP and isinstance(operands := call.get("operands"), tuple):
             arguments = self.arguments(call.without("operands").args)
             return f"{SHARD_MAP}({arguments})({', '.join(map(self.literal, operands))})"
+        if call.target.startswith(KERNELS):
+            self.imports = (*self.imports, ("", f"from {call.target.rpartition('.')[0]} import {call.name}"))
+            return f"{call.name}({self.arguments(call.args)})"
         call = self._shorter(call)
         prefix = next((prefix for prefix in _MODULES if call.target.startswith(prefix)), "")
         return f"{_MODULES.get(prefix, '')}{call.target.removeprefix(prefix)}({self.arguments(call.args)})"
@@ -107,10 +113,13 @@ class JaxWriter(Writer):
     def apply_region(self, region: Region, body: Body, lines: list[str]) -> str:
         if region.kind in TRANSFORMS.by_kind:
             return TRANSFORMS.applied(self, region, body, lines)
+        if region.kind == "jvp_rule":
+            return self._as_own_rule(body, lines)
         name = self._named(self.function(body.parameters, body.lines, body.returned, lines), lines)
         operands = ", ".join(body.parameters)
         if region.kind == "cond":
-            return f"lax.cond(jnp.array(True), {name}, {name}, {operands})"
+            predicate = self.literal(region.get(PREDICATE)) if region.operands else "jnp.array(True)"
+            return f"lax.cond({predicate}, {name}, {name}, {operands})"
         if region.kind == "custom_vjp":
             return f"{self._with_own_gradient(name, body, lines)}({operands})"
         return self._loop(region, f"{name}({operands})")
@@ -129,6 +138,27 @@ class JaxWriter(Writer):
         lines.append(f"{name} = jax.custom_vjp({function})")
         lines.append(f"{name}.defvjp(lambda *x: ({function}(*x), None), lambda *_: {zeros})")
         return name
+
+    def _as_own_rule(self, body: Body, lines: list[str]) -> str:
+        """Return the body as a `custom_jvp` whose rule applies it to the tangent, as is right for a linear one."""
+        floats = [name for name, tensor in zip(body.parameters, body.operands) if tensor.is_float]
+        operand = (floats or body.parameters)[:1]
+        function = self._named(self.function(operand, body.lines, body.returned, lines), lines)
+        name = self.new_name("custom")
+        lines += [f"{name} = jax.custom_jvp({function})", f"{name}.defjvps(lambda tangent, *_: {function}(tangent))"]
+        return f"{name}({', '.join(operand)})"
+
+    def options_of(self, region: Region, body: Body) -> str:
+        if region.get(DONATES):
+            operands = [tensor for tensor in body.operands if tensor.form != CONSTANT]
+            positions = [index for index, tensor in enumerate(operands) if region.number in tensor.levels]
+            return f"{self.options_text(region, DONATES)}, donate_argnums={tuple_text(positions)}"
+        if region.kind != "shard_map":
+            return super().options_of(region, body)
+        is_inner = any(each.get("mesh") for each in self.program.regions)
+        text = self.options_text(region if is_inner else replace(region, options=(_ONE_DEVICE,)), "axis_names")
+        axes = region.get("axis_names")
+        return f"{text}, axis_names={{{', '.join(map(self.literal, axes))}}}" if isinstance(axes, tuple) else text
 
     def _loop(self, region: Region, step: str) -> str:
         """Return two turns that carry the results of `step`."""

@@ -22,7 +22,9 @@ def rewrites(view: CallView) -> Iterator[Program | None]:
 
 
 def departures(view: CallView) -> Iterator[Departure]:
-    """JAX does not check that a reduction starts at its identity."""
+    """JAX does not check that a reduction starts at its identity. It checks the name of an axis only late."""
+    if view.call.get("axis_name") is not None and not any(region.get("mesh") for region in view.call.regions):
+        yield Departure("it names an axis of no mesh", is_misuse=False)
     computation, start = view.call.get("computation"), view.call.get("init_value")
     if not (isinstance(computation, Symbol) and isinstance(start, int | float)):
         return

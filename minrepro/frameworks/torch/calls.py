@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 
+from minrepro.frameworks.torch.optimizers import STEPS
 from minrepro.frameworks.vetting import KERNELS, is_listed
 from minrepro.model.program import Call, Program
 from minrepro.probe.layout import KERNEL_LAUNCH
@@ -19,7 +20,6 @@ PYTHON_USES = {
     "torch.Tensor.__len__": "list(range(len({})))",
     "torch.Tensor.tolist": "{}.tolist()",
 }
-_BUILT_IN = ("iter", "next")
 _HIGHER_ORDER = ("torch.cond", f"{FLEX}.flex_attention", f"{FLEX}.create_block_mask")
 RNN_MODULES = ("torch.nn.LSTM", "torch.nn.GRU", "torch.nn.RNN")
 OPERATORS = {
@@ -67,7 +67,7 @@ def is_operation(call: Call, libraries: Collection[str]) -> bool:
     if call.target == KERNEL_LAUNCH:
         return KERNELS in libraries
     return (
-        call.target in (*RNN_MODULES, *PYTHON_USES, *_BUILT_IN, *_HIGHER_ORDER)
+        call.target in (*RNN_MODULES, *PYTHON_USES, *_HIGHER_ORDER, *STEPS)
         or is_admitted
         or is_listed(call, "torch", _NAMESPACES)
     )
@@ -75,7 +75,7 @@ def is_operation(call: Call, libraries: Collection[str]) -> bool:
 
 def library_modules(program: Program) -> list[str]:
     """Return the modules of other libraries whose autograd functions or custom ops the program calls."""
-    targets = [call.target for call in program.calls if call.target not in (*_BUILT_IN, KERNEL_LAUNCH)]
+    targets = [call.target for call in program.calls if call.target != KERNEL_LAUNCH]
     functions = (target.rsplit(".", 2)[0] for target in targets if not target.startswith("torch."))
     # A library registers its ops when it is imported, by convention under its own name.
     namespaces = (target.split(".")[2] for target in targets if target.startswith("torch.ops."))

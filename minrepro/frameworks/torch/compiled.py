@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.torch import export
 from minrepro.frameworks.torch.calls import GRAD, PYTHON_USES
 from minrepro.frameworks.torch.graphs import lift_graph
 from minrepro.frameworks.torch.lift import backward_call
-from minrepro.frameworks.torch.regions import TWICE, with_compile_options
+from minrepro.frameworks.torch.regions import REPEAT, TWICE, with_compile_options
 from minrepro.model.details import WrongGraph
+from minrepro.model.failure import Failure
 from minrepro.model.guess import Guess
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, CallResult, Program
@@ -44,6 +46,9 @@ def _last_results(program: Program) -> list[CallResult]:
 
 def _specialisations(program: Program) -> Iterator[ProgramGuess]:
     """A second shape makes the compiler start again with those sizes left open. A script can ask for that at once."""
+    if export.is_exported(program):
+        yield Guess("the exported graph", program)
+        return
     static = program.map_inputs(lambda tensor: replace(tensor, dynamic=()))
     static = static.with_calls(
         replace(call, results=tuple(replace(r, tensor=replace(r.tensor, dynamic=())) for r in call.results))
@@ -64,15 +69,27 @@ def _used_by_python(program: Program) -> Iterator[ProgramGuess]:
             yield Guess("what Dynamo had traced, and a use of its result", program.with_calls((*program.calls, use)))
 
 
-def _read_after_next_call(program: Program) -> Iterator[ProgramGuess]:
-    """A CUDA graph writes its results to the same memory at each call."""
+def _differentiable_result(program: Program) -> CallResult | None:
+    return next((result for result in _last_results(program) if result.tensor.requires_grad), None)
+
+
+def _uses_cuda_graphs(program: Program) -> bool:
     regions = [region for region in program.regions if region.kind == "compile"]
     is_replayed = any(r.get("mode") in _REPLAYING_MODES or r.get("backend") == "cudagraphs" for r in regions)
-    if is_replayed or program.settings.get("inductor.triton.cudagraphs"):
-        for result in _last_results(program)[:1]:
-            read = Call("torch.Tensor.clone", (Arg("input", Ref(result.name)),))
-            twice = with_compile_options(program, **{TWICE: True})
-            yield Guess("the compiled graph, called twice", twice.with_calls((*twice.calls, read)))
+    return is_replayed or bool(program.settings.get("inductor.triton.cudagraphs"))
+
+
+def _in_two_turns(program: Program, failure: Failure) -> Iterator[ProgramGuess]:
+    """A CUDA graph writes its results and its gradients to the same memory in each turn."""
+    if not _uses_cuda_graphs(program):
+        return
+    if failure.phase == "backward" and (source := _differentiable_result(program)):
+        turn = program.with_calls((*program.calls, backward_call(source)))
+        yield Guess("the compiled graph and its gradient, twice", turn.within(REPEAT))
+    for result in _last_results(program)[:1]:
+        read = Call("torch.Tensor.clone", (Arg("input", Ref(result.name)),))
+        twice = with_compile_options(program, **{TWICE: True})
+        yield Guess("the compiled graph, called twice", twice.with_calls((*twice.calls, read)))
 
 
 def _differentiated_twice(program: Program, source: CallResult) -> Iterator[ProgramGuess]:
@@ -97,7 +114,7 @@ def miscompiled(recording: Recording, details: WrongGraph) -> Iterator[ProgramGu
 
 def replays(recording: Recording) -> Iterator[ProgramGuess]:
     for event in graph_events(recording):
-        yield from _read_after_next_call(next(_specialisations(program_of(event, recording))).program)
+        yield from _in_two_turns(next(_specialisations(program_of(event, recording))).program, recording.failure)
 
 
 def guesses(recording: Recording) -> Iterator[ProgramGuess]:
@@ -107,11 +124,11 @@ def guesses(recording: Recording) -> Iterator[ProgramGuess]:
             if not program.calls:
                 continue
             if event.serial != recording.culprit:
-                yield from _read_after_next_call(program)
+                yield from _in_two_turns(program, recording.failure)
             yield guess
             if event.phase == "trace":
                 yield from _used_by_python(program)
-            elif source := next((result for result in _last_results(program) if result.tensor.requires_grad), None):
+            elif source := _differentiable_result(program):
                 yield replace(guess, program=program.with_calls((*program.calls, backward_call(source))))
                 if any(each.call.get("create_graph") for each in recording.events):
                     yield from _differentiated_twice(program, source)

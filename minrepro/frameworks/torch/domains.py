@@ -15,7 +15,7 @@ from minrepro.frameworks.domains import (
     ranks,
     values_of,
 )
-from minrepro.frameworks.torch import ctc
+from minrepro.frameworks.torch import ctc, export, optimizers
 
 # With fewer axes these ops are called without a batch, and their axes change their meaning.
 _BATCHED_RANKS = {"cross_entropy": 2, "nll_loss": 2, "instance_norm": 3}
@@ -30,7 +30,10 @@ def _softmax(view: CallView) -> Iterator[Departure]:
 
 def departures(view: CallView) -> Iterator[Departure]:
     name = view.call.name
-    if name == ctc.NAME:
+    yield from export.departures(view)
+    if optimizers.is_step(view.call):
+        yield from optimizers.departures(view)
+    elif name == ctc.NAME:
         yield from ctc.departures(view)
     elif name == "binary_cross_entropy" or (name == "kl_div" and not view.call.get("log_target")):
         yield from probabilities(view, "target")

@@ -1,4 +1,4 @@
-"""A graph that torch.compile took, as a Program inside a compile region."""
+"""A graph that torch.compile or torch.export took, as a Program inside such a region."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from minrepro.frameworks import replay
+from minrepro.frameworks.torch import export
 from minrepro.frameworks.torch.calls import writes_in_place
+from minrepro.frameworks.torch.lift import public_call
 from minrepro.model import literals
 from minrepro.model.expressions import inlined
 from minrepro.model.literals import Apply, Lambda, Value
@@ -44,8 +46,11 @@ def lift_graph(graph: dict[str, Any], around: tuple[Region, ...] = ()) -> Progra
     options = dict(graph.get("options", {}))
     if options.get("backend") not in _BACKENDS:
         options.pop("backend", None)
-    region = Region("compile", tuple(Arg.option(name, literals.from_json(value)) for name, value in options.items()))
+    kind = export.KIND if graph.get("kind") == export.KIND else "compile"
+    region = Region(kind, tuple(Arg.option(name, literals.from_json(value)) for name, value in options.items()))
     calls = [call for data in graph["calls"] if set((call := _call(data, tensors)).operands) <= tensors.keys()]
+    if kind == export.KIND:  # its graph is of aten ops
+        calls = [public_call(call, tensors) for call in calls]
     if graph.get("outputs"):  # some calls only served an op that has become a public call again
         calls = replay.alive(calls, graph["outputs"], has_effect=writes_in_place)
     return Program(tensors, ()).with_calls(replace(call, regions=(*around, region, *call.regions)) for call in calls)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import family_of, is_heavy
-from minrepro.frameworks.torch import compiled, kernels, wrappers
+from minrepro.frameworks.torch import compiled, kernels, optimizers, wrappers
 from minrepro.frameworks.torch.aliases import with_shared_memory
 from minrepro.frameworks.torch.calls import RNN_MODULES
 from minrepro.frameworks.torch.lift import backward_call, normalised, public
@@ -85,6 +85,7 @@ class Guesser:
 
     def _link_in_transforms(self, events: Sequence[Event], lift: bool = True) -> Program:
         program = replay.link((normalised(public(event) if lift else event) for event in events), self._recording)
+        program = wrappers.with_policies(program, self._recording.events)
         return replace(program, settings={**program.settings, "synchronize": True}) if self._is_sticky else program
 
     def _spellings(self, event: Event) -> Iterator[Program]:
@@ -277,9 +278,19 @@ class Guesser:
             calls = [event for event in self._with_earlier if event.node < 0 and event.finished and _is_written(event)]
             for forward in self._forward_of(culprit):
                 yield from wrappers.overwritten(forward, calls, self._link)
-        yield from wrappers.recomputed_differently([e for e in recording.events if _is_written(e)], self._link)
+        yield from wrappers.recomputed_differently(
+            [_with_result(e) for e in recording.events if _is_written(e)], self._link
+        )
         yield from compiled.guesses(recording)
         yield from wrappers.data_parallel(self._top, self._link)
+
+    def _optimizer_steps(self) -> Iterator[ProgramGuess]:
+        """Yield the step that the error came from: of a new optimizer, and then with the state that the user's had."""
+        for event in self._recording.events[-1:]:
+            if optimizers.is_step(event.call) and event.replayable:
+                program = self._link([replace(event, call=replace(event.call, regions=()))])
+                yield _guess("the optimizer's step", program.with_calls(map(optimizers.with_new_state, program.calls)))
+                yield _guess("the optimizer's step, with its state", program)
 
     def errors(self, was_raised: bool) -> Iterator[ProgramGuess]:
         recording, culprit = self._recording, self._culprit
@@ -290,6 +301,7 @@ class Guesser:
             yield from compiled.replays(recording)
             yield from wrappers.data_parallel(self._top, self._link)
             return
+        yield from self._optimizer_steps()
         known = culprit if culprit is not None and not _is_backward_call(culprit) else None
         # A replay holds the public forward call, which shares a family with an inner op only if that is a heavy one.
         is_named = known is not None and (is_heavy(known.call) or not (known.parent or known.node >= 0))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from minrepro.frameworks.torch import kernels
+from minrepro.frameworks.torch import kernels, optimizers
 from minrepro.frameworks.torch.calls import BACKWARD, GRAD
 from minrepro.model.literals import Ref, Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, CallResult
-from minrepro.model.recording import Event
+from minrepro.model.recording import Event, Operand
 from minrepro.model.tensor import Tensor
 from minrepro.ops.rnn import CELLS, GATES
 
@@ -159,6 +159,14 @@ def public(event: Event) -> Event:
     return event
 
 
+def public_call(call: Call, tensors: Mapping[str, Tensor]) -> Call:
+    """Return the same for a call of a graph."""
+    names = list(dict.fromkeys(call.operands))
+    numbered = call.substituted({name: Ref(str(number)) for number, name in enumerate(names)})
+    lifted = public(Event(0, numbered, tuple(Operand(0, 0, tensors[name]) for name in names))).call
+    return lifted.substituted({str(number): Ref(name) for number, name in enumerate(names)})
+
+
 def _gradient_call(call: Call) -> Call:
     """Return `torch.autograd.grad` of one tensor as a sink."""
     outputs, inputs = (tuple(leaves(call.get(name))) for name in ("outputs", "inputs"))
@@ -182,6 +190,8 @@ def normalised(event: Event) -> Event:
         call = _gradient_call(call)
     elif kernels.is_launch(call):
         call = kernels.as_recorded(call)
+    elif optimizers.is_step(call):
+        call = optimizers.as_recorded(call)
     call = replace(call, regions=tuple(region for region in call.regions if region.kind != "recomputation"))
     return replace(event, call=call)
 

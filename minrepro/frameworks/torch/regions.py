@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from minrepro.frameworks.torch import export
 from minrepro.frameworks.transforms import Transform, Transforms
 from minrepro.frameworks.writer import Body, Writer
-from minrepro.model.literals import Value
+from minrepro.model.literals import Symbol, Value
 from minrepro.model.program import Arg, Program, Region
 
 TWICE = "twice"  # an option of a compile region: what follows it uses the results of the first of two calls
-SPARE_WEIGHT = "spare_weight"  # an option of a DDP region: the model has a weight that no call uses
+WEIGHTS = "weights"  # an option of a DDP region: those that the model has beside the ones that its calls use
+SAVES = "saves"  # an option of a selective checkpoint: the aten ops whose results it keeps
 REPEAT = Region("repeat")
 HEADERS = {
     "no_grad": "with torch.no_grad()",
@@ -32,7 +34,7 @@ TRANSFORMS = Transforms(
     stack="torch.stack",
 )
 # The calls inside these have the shapes that they have without them, and nothing can be observed there.
-OPAQUE = ("compile", "checkpoint", "ddp", "cuda_graph", "stream", "repeat", *TRANSFORMS.by_kind)
+OPAQUE = ("compile", "checkpoint", "ddp", "cuda_graph", "stream", "repeat", export.KIND, *TRANSFORMS.by_kind)
 _GROUP_OF_ONE = 'dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)'
 
 
@@ -61,42 +63,49 @@ def dynamic_marks(body: Body) -> list[str]:
 
 
 def _compiled(writer: Writer, region: Region, body: Body, lines: list[str]) -> str:
+    """A function that is called again is compiled once, before any loop."""
     arguments = ", ".join(body.parameters)
     lines += dynamic_marks(body)
-    function = writer.function(body.parameters, body.lines, body.returned, lines)
+    is_called_again = bool(region.get(TWICE)) or REPEAT in writer.program.regions
+    function = writer.function(
+        body.parameters, body.lines, body.returned, writer.definitions if is_called_again else lines
+    )
     compiled = f"torch.compile({function}{writer.options_text(region, TWICE)})"
-    if not region.get(TWICE):
-        return f"{compiled}({arguments})"
-    name = writer.new_name("compiled")
-    lines.append(f"{name} = {compiled}")
-    return f"({name}({arguments}), {name}({arguments}))[0]"
+    call = f"{writer.defined('compiled', compiled) if is_called_again else compiled}({arguments})"
+    return f"({call}, {call})[0]" if region.get(TWICE) else call
 
 
 def _checkpointed(writer: Writer, region: Region, body: Body, lines: list[str]) -> str:
-    function = writer.function(body.parameters, body.lines, body.returned, lines)
-    return f"checkpoint({', '.join([function, *body.parameters])}, use_reentrant={bool(region.get('reentrant'))})"
+    """A second body is what runs when the checkpoint recomputes."""
+    if body.others:
+        runs = writer.new_name("runs")
+        functions = [writer.function([], each.lines, each.returned, lines) for each in (body, *body.others)]
+        lines.append(f"{runs} = [{', '.join(functions)}]")
+        arguments = [f"lambda: {runs}.pop(0)()"]
+    else:
+        arguments = [writer.function(body.parameters, body.lines, body.returned, lines), *body.parameters]
+    options = [f"use_reentrant={bool(region.get('reentrant'))}"]
+    if isinstance(saves := region.get(SAVES), tuple):
+        ops = ", ".join(Symbol(f"torch.ops.aten.{name}").name for name in saves)
+        options.append(f"context_fn=lambda: create_selective_checkpoint_contexts([{ops}])")
+    return f"checkpoint({', '.join([*arguments, *options])})"
 
 
 def _data_parallel(writer: Writer, region: Region, body: Body) -> str:
     """The model is made once, before any loop. Its weights are the inputs that take a gradient."""
     inputs = {writer.text.get(name) for name, tensor in writer.program.inputs.items() if tensor.requires_grad}
-    weights = [name for name in body.parameters if name in inputs]
+    weights = list(dict.fromkeys(name for name in body.parameters if name in inputs))
+    weights += [writer.text[name] for name in region.operands if writer.text[name] not in weights]
     others = [name for name in body.parameters if name not in inputs]
     setup, module, model = writer.definitions, writer.new_name("net"), writer.new_name("model")
     setup += [] if _GROUP_OF_ONE in setup else [_GROUP_OF_ONE]
     function = writer.function([*others, *weights], body.lines, body.returned, setup)
     function = function if function.isidentifier() else f"({function})"
-    spare = (
-        ['torch.zeros(1, device="cuda")' if writer.program.on_gpu else "torch.zeros(1)"]
-        if region.get(SPARE_WEIGHT)
-        else []
-    )
-    used = f"list({module}.weights)[:-1]" if spare else f"{module}.weights"
     setup += [
         f"{module} = torch.nn.Module()",
-        f"{module}.weights = torch.nn.ParameterList([{', '.join(weights + spare)}])",
-        f"{module}.forward = lambda *inputs: {function}(*inputs, *{used})",
-        f"{model} = torch.nn.parallel.DistributedDataParallel({module}{writer.options_text(region, SPARE_WEIGHT)})",
+        f"{module}.weights = torch.nn.ParameterList([{', '.join(weights)}])",
+        f"{module}.forward = lambda *inputs: {function}(*inputs, *{module}.weights)",
+        f"{model} = torch.nn.parallel.DistributedDataParallel({module}{writer.options_text(region, WEIGHTS)})",
     ]
     return f"{model}({', '.join(others)})"
 
@@ -106,4 +115,6 @@ def applied(writer: Writer, region: Region, body: Body, lines: list[str]) -> str
         return TRANSFORMS.applied(writer, region, body, lines)
     if region.kind == "ddp":
         return _data_parallel(writer, region, body)
+    if region.kind == export.KIND:
+        return export.exported(writer, region, body, lines)
     return (_checkpointed if region.kind == "checkpoint" else _compiled)(writer, region, body, lines)

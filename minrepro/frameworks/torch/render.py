@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from minrepro.frameworks.torch import kernels, ranks, regions, tensors
+from minrepro.frameworks.torch import export, kernels, optimizers, ranks, regions, tensors
 from minrepro.frameworks.torch.calls import (
     BACKWARD,
     FLEX,
@@ -24,6 +24,7 @@ from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor
 
 _SAME_ON_EACH_AXIS = ("stride", "padding", "dilation", "output_padding", "kernel_size")
+_OF_CHECKPOINTS = ("checkpoint", "create_selective_checkpoint_contexts")
 _RANDOM_CALL = re.compile(r"rand|dropout|normal|bernoulli|multinomial|uniform")
 
 
@@ -40,13 +41,16 @@ class TorchWriter(Writer):
         (r"dist\.", "import torch.distributed as dist"),
         (r"F\.", "import torch.nn.functional as F"),
         *((rf"{name}\(", f"from {FLEX} import {name}") for name in ("create_block_mask", "flex_attention")),
-        (r"checkpoint\(", "from torch.utils.checkpoint import checkpoint"),
+        *((rf"{name}\(", f"from torch.utils.checkpoint import {name}") for name in _OF_CHECKPOINTS),
     )
     all_finite = "{}.isfinite().all()"
     any_nan = "{}.isnan().any()"
     norm = "{}.norm()"
     same_infinities = "{}.isinf().equal({}.isinf())"
     _device_variable: str | None = None  # set where the calls are a function of the device
+
+    def role(self, call: Call, arg: Arg) -> str | None:
+        return (optimizers.short_name(arg) if optimizers.is_step(call) else None) or super().role(call, arg)
 
     def tensor(self, tensor: Tensor, name: str) -> str:
         if tensor.like is not None and tensor.like in self.text:
@@ -61,6 +65,8 @@ class TorchWriter(Writer):
             return f"{GRAD}({self._differentiated(call, 'grad_outputs')}, {self.arguments(call.args[1:])})"
         if call.target in RNN_MODULES:
             return self._rnn(call)
+        if optimizers.is_step(call):
+            return optimizers.step_text(self, call)
         if ranks.is_collective(call):
             return ranks.call_text(self, call)
         if kernels.is_launch(call):
@@ -162,7 +168,8 @@ class TorchWriter(Writer):
 
     def _work(self, keeps_result: bool) -> list[str]:
         program = self.program
-        self.makes_layers_once |= bool(regions.transforms_in(program))  # a transform refuses to draw their weights
+        is_traced = regions.transforms_in(program) or export.is_exported(program)
+        self.makes_layers_once |= bool(is_traced)  # their weights cannot be drawn there
         self.imports = (*self.imports, *(("", f"import {module}") for module in library_modules(program)))
         if keeps_result:
             self.keep |= {result.name for result in program.calls[-1].results[:1]}

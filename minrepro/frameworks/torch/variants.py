@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.families import binding_of, family_of, is_heavy
+from minrepro.frameworks.torch import export
 from minrepro.frameworks.torch.ops.attention import BACKENDS
 from minrepro.frameworks.torch.regions import with_options
 from minrepro.frameworks.torch.tensors import MEMORY_FORMATS
@@ -27,6 +28,10 @@ def _operands(program: Program) -> dict[str, Tensor]:
 
 _AROUND_CALLS = [
     without_region("compile", name="without torch.compile", advice="leave this part out of torch.compile"),
+    export.FIXED_SIZES,
+    without_region(
+        export.KIND, name="without torch.export", advice="run this part without an export", is_same_call=False
+    ),
     without_region("cuda_graph", name="outside the graph capture", advice="leave this call out of the CUDA graph"),
     without_region(
         "checkpoint", name="without the checkpoint", advice="do not checkpoint this part", is_same_call=False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -9,16 +10,16 @@ from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.torch.calls import writes_in_place
 from minrepro.frameworks.torch.lift import backward_call
-from minrepro.frameworks.torch.regions import REPEAT, SPARE_WEIGHT, with_options
+from minrepro.frameworks.torch.regions import REPEAT, SAVES, WEIGHTS, with_options
 from minrepro.model.guess import Guess
 from minrepro.model.literals import Ref
-from minrepro.model.program import Arg, Call, CallResult, Program, Region
+from minrepro.model.program import Program, Region
 from minrepro.model.recording import Event
+from minrepro.model.tensor import Tensor
 
 Link = Callable[[Sequence[Event]], Program]
 _MAX_WRITES = 4
 _MAX_DIFFERENCES = 4
-_CHECKPOINT = Region("checkpoint")
 
 
 def is_inside(event: Event, kind: str) -> bool:
@@ -50,39 +51,62 @@ def overwritten(forward: Event, events: Sequence[Event], link: Link) -> Iterator
         )
 
 
-def _in_turn(first: Program, second: Program) -> Program:
-    """Return the one call of `first` in a checkpoint. When it runs again, it gets the operands of `second`."""
-    [call], before, inside, taken = first.calls, [], [], {}
-    inputs = {**first.inputs, **second.inputs}
-    for own, other in dict(zip(call.operands, second.calls[0].operands)).items():
-        tensor = inputs[own]
-        if (tensor.shape, tensor.dtype, tensor.device) != (
-            inputs[other].shape,
-            inputs[other].dtype,
-            inputs[other].device,
-        ):
-            versions, taken[own] = CallResult(f"{own}/versions", tensor), Ref(f"{own}/next")
-            before.append(Call("iter", (Arg("versions", (Ref(own), Ref(other))),), (versions,)))
-            result = CallResult(taken[own].name, tensor)
-            inside.append(Call("next", (Arg("versions", Ref(versions.name)),), (result,), (_CHECKPOINT,)))
-    call = replace(call.substituted(taken), regions=(_CHECKPOINT,))
-    return replace(first, inputs=inputs).with_calls((*before, *inside, call, backward_call(call.results[0])))
+def _with_recomputation(first: Sequence[Event], again: Sequence[Event], link: Link) -> Program | None:
+    """Return a checkpoint whose function makes the calls `first`, and the calls `again` when it recomputes."""
+    program = link([*first, *again])
+    calls = []
+    for index, call in enumerate(program.calls):
+        checkpoint = Region("checkpoint", body=int(index >= len(first)))
+        casts = (region for region in call.regions if region.kind == "autocast")
+        calls.append(replace(call, regions=(checkpoint, *casts)))
+    results = (result for call in reversed(calls[: len(first)]) for result in call.results)
+    source = next((result for result in results if result.tensor.requires_grad), None)
+    return None if source is None else program.with_calls((*calls, backward_call(source)))
+
+
+def _last_region(event: Event, kind: str) -> Region | None:
+    return next((region for region in reversed(event.call.regions) if region.kind == kind), None)
+
+
+def _runs(events: Sequence[Event], kind: str) -> list[list[Event]]:
+    """Return the calls of each region of this kind."""
+    groups = itertools.groupby(events, lambda event: _last_region(event, kind))
+    return [list(group) for region, group in groups if region is not None]
+
+
+def _form(event: Event) -> tuple[object, ...]:
+    return (event.call.target, *((operand.tensor.shape, operand.tensor.dtype) for operand in event.operands))
+
+
+def _storages(events: Sequence[Event]) -> set[int]:
+    return {operand.storage for event in events for operand in event.operands if operand.storage}
 
 
 def recomputed_differently(events: Sequence[Event], link: Link) -> Iterator[ProgramGuess]:
-    """Yield each call that a checkpoint made again on operands of another shape or type, with both sets of them."""
-    firsts: dict[tuple[object, ...], list[Event]] = {}
-    for event in events:
-        if is_inside(event, "checkpoint") and event.node < 0:
-            firsts.setdefault((event.call.target, event.call.location, len(event.operands)), []).append(event)
-    found = 0
-    for again in (event for event in reversed(events) if is_inside(event, "recomputation")):
-        earlier = firsts.get((again.call.target, again.call.location, len(again.operands)), [])
-        forms = [[(o.tensor.shape, o.tensor.dtype) for o in event.operands] for event in (*earlier, again)]
-        if earlier and forms[-1] not in forms[:-1] and any(o.tensor.requires_grad for o in earlier[-1].outputs):
-            yield Guess("a call that a checkpoint makes twice", _in_turn(link(earlier[-1:]), link([again])))
-            if (found := found + 1) == _MAX_DIFFERENCES:
-                return
+    """Yield the last checkpoint, if its recomputation has made other calls: first each call that differs, then all."""
+    firsts = _runs([event for event in events if event.node < 0], "checkpoint")
+    recomputations = _runs(events, "recomputation")
+    if not firsts or not recomputations:
+        return
+    again = recomputations[-1]
+    first = max(reversed(firsts), key=lambda run: len(_storages(run) & _storages(again)))  # its inputs and weights
+    forms = set(map(_form, first))
+    by_place = {(event.call.target, event.call.location): event for event in first}
+    changed = [(by_place.get((e.call.target, e.call.location)), e) for e in again if _form(e) not in forms]
+    pairs = [([earlier], [event]) for earlier, event in reversed(changed) if earlier is not None]
+    candidates = (_with_recomputation(*pair, link) for pair in pairs)
+    for program in itertools.islice(filter(None, candidates), _MAX_DIFFERENCES):
+        yield Guess("a call that a checkpoint makes differently", program)
+    if (changed or len(first) != len(again)) and (whole := _with_recomputation(first, again, link)):
+        yield Guess("a checkpoint and its recomputation", whole)
+
+
+def with_policies(program: Program, events: Sequence[Event]) -> Program:
+    """Give the selective checkpoints the ops that they saved. Only a recomputation shows those."""
+    recomputations = filter(None, (_last_region(event, "recomputation") for event in reversed(events)))
+    saves = next((region.get(SAVES) for region in recomputations if region.get(SAVES)), None)
+    is_selective = any(region.get(SAVES) is not None for region in program.regions)
+    return with_options(program, "checkpoint", **{SAVES: saves}) if saves and is_selective else program
 
 
 def data_parallel(top: Sequence[Event], link: Link) -> Iterator[ProgramGuess]:
@@ -91,7 +115,9 @@ def data_parallel(top: Sequence[Event], link: Link) -> Iterator[ProgramGuess]:
     step = top[ends[-2] + 1 if len(ends) > 1 else 0 : ends[-1] + 1] if ends else []
     start = next((index for index, event in enumerate(step) if is_inside(event, "ddp")), None)
     if start is not None:
-        program = link(step[start:])
-        program = program.with_calls(replace(call, regions=(REPEAT, *call.regions)) for call in program.calls)
+        program = link(step[start:]).within(REPEAT)
         yield Guess("the last step twice, under DDP", program)
-        yield Guess("the last step twice, under DDP", with_options(program, "ddp", **{SPARE_WEIGHT: True}))
+        # No call shows a weight that the step has left out.
+        unused = Tensor((1,), device="cuda" if program.on_gpu else "cpu", requires_grad=True)
+        program = with_options(program.with_inputs({"unused": unused}), "ddp", **{WEIGHTS: (Ref("unused"),)})
+        yield Guess("the last step twice, under DDP", program)

@@ -13,8 +13,10 @@ _LOOPS = {"scan": "jaxpr", "while_loop": "body_jaxpr"}  # with the variable that
 
 
 def jit_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the name of a function that is being lowered, and where its inputs and outputs lie on a mesh."""
-    options = {"function": str(arguments.get("fun_name", ""))}
+    """Return the name of a function that is being lowered, its donated inputs, and its shardings."""
+    options: dict[str, Any] = {"function": str(arguments.get("fun_name", ""))}
+    if donated := [index for index, is_donated in enumerate(arguments.get("donated_invars", ())) if is_donated]:
+        options["donated"] = donated
     shardings = {side: list(map(placement, arguments.get(side, ()))) for side in ("in_shardings", "out_shardings")}
     return {**options, **{side: each for side, each in shardings.items() if any(each)}}
 
@@ -38,6 +40,12 @@ def changed_carry(frames: Sequence[FrameType], encoder: Encoder) -> dict[str, An
     if start is None or changing is None:
         return None
     return {"kind": kind, "body": encoder.jaxpr(body), "in": start + changing, "out": changing}
+
+
+def mesh_in(frames: Sequence[FrameType]) -> dict[str, Any] | None:
+    """Return the mesh of the outermost shard_map that is under way."""
+    scopes = (frame.f_locals for frame in frames if frame.f_code.co_filename.endswith("shard_map.py"))
+    return next(filter(None, (placement(scope.get("mesh")) for scope in scopes)), None)
 
 
 def refused_shard_map(frames: Sequence[FrameType], encoder: Encoder) -> dict[str, Any] | None:

@@ -18,6 +18,20 @@ from ..locations import format_line, is_users
 from ..protocol import TensorDescription
 
 _MAX_SEQUENCE = 256
+_MAX_REMEMBERED_CALLS = 20_000
+_MAX_CALLS_OF_A_GRAPH = 200
+# The public call behind an equation, by the id of its traceback. That is kept too, so that its id stays.
+_calls: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+
+def is_remembered(traceback: Any) -> bool:
+    return id(traceback) in _calls
+
+
+def remember_call(traceback: Any, call: dict[str, Any]) -> None:
+    _calls[id(traceback)] = (traceback, call)
+    if len(_calls) > _MAX_REMEMBERED_CALLS:
+        _calls.pop(next(iter(_calls)), None)
 
 
 def describe_array(value: Any) -> TensorDescription | None:
@@ -68,10 +82,24 @@ def _is_dtype(value: Any) -> bool:
 
 
 class Encoder:
-    """Turns jaxprs into JSON, and collects the signatures of the functions behind their primitives."""
+    """Turns jaxprs into JSON, and collects the signatures of their primitives and the public calls behind them."""
 
     def __init__(self) -> None:
         self.signatures: dict[str, Any] = {}
+        self._calls: dict[str, dict[str, Any]] = {}
+
+    @property
+    def calls(self) -> list[dict[str, Any]]:
+        """Return one call of each function for each line and form of its operands, with the primitives that it made."""
+        return list(self._calls.values())[:_MAX_CALLS_OF_A_GRAPH]
+
+    def _note_call(self, equation: Any) -> None:
+        _, call = _calls.get(id(equation.source_info.traceback), (None, None))
+        if call is not None:
+            operands = [arg["value"] for arg in call["args"] if isinstance(arg["value"], dict)]
+            known = self._calls.setdefault(str((call["call"], call["location"], operands)), {**call, "primitives": []})
+            if equation.primitive.name not in known["primitives"]:
+                known["primitives"].append(equation.primitive.name)
 
     def value(self, value: Any) -> Any:
         if open_jaxpr(value) is not None:
@@ -88,7 +116,9 @@ class Encoder:
             return {"dtype": np.dtype(value).name}
         if isinstance(value, (tuple, list, range)) and len(value) <= _MAX_SEQUENCE:
             return [self.value(item) for item in value]
-        if isinstance(value, jax.sharding.NamedSharding) and (made := placement(value)):
+        if isinstance(value, frozenset) and all(isinstance(item, str) for item in value):
+            return sorted(value)
+        if isinstance(value, (jax.sharding.NamedSharding, jax.sharding.Mesh)) and (made := placement(value)):
             return made
         if isinstance(value, core.Primitive):
             return {"opaque": "Primitive", "name": value.name}
@@ -107,6 +137,7 @@ class Encoder:
         }
 
     def located(self, equation: Any, operands: list[Any], results: list[Any]) -> dict[str, Any]:
+        self._note_call(equation)
         return {
             **self.equation(equation.primitive, operands, equation.params, results),
             "location": location_in(equation.source_info.traceback),

@@ -6,111 +6,61 @@ function that was called. Reading them after the fact costs a healthy run nothin
 
 from __future__ import annotations
 
-import inspect
-import re
-from types import FrameType, TracebackType
-from typing import Any
+from types import CodeType, TracebackType
+from typing import Any, Sequence
 
-import jax
 from jax._src import core
 
 from ..locations import frames_of, installed_package, is_users
-from .around import changed_carry, refused_shard_map
-from .graphs import Encoder, describe_array, open_jaxpr, placement
+from .around import changed_carry, mesh_in, refused_shard_map
+from .graphs import Encoder, location_in, open_jaxpr
+from .public import public_call
 from .transforms import JAX_FOLDER, transforms_of
 
-_PUBLIC_MODULES = {
-    "_src/numpy/linalg": "jax.numpy.linalg",
-    "_src/numpy/fft": "jax.numpy.fft",
-    "_src/numpy/": "jax.numpy",
-    "_src/lax/": "jax.lax",
-    "_src/nn/": "jax.nn",
-    "_src/image/": "jax.image",
-    "_src/pjit.py": "jax.lax",
-}
-_PLACING = ("device_put", "with_sharding_constraint")
 _DEPENDENCIES = ("jax", "numpy", "opt_einsum", "ml_dtypes")
 _MAX_GRAPHS = 5
-# The parameters whose lists of numbers configure a call. Any other list is the user's data.
-_STRUCTURAL = re.compile(
-    r"shape|size|ax[ie]s|dim|reps|pad|section|stride|perm|dilation|window|source|destination|shift|precision"
-    r"|(start|limit)_indices|^s$"
-)
 
 
-def _is_jax(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(JAX_FOLDER)
+def _is_jax(code: CodeType) -> bool:
+    return code.co_filename.startswith(JAX_FOLDER)
 
 
-def _is_caller(frame: FrameType) -> bool:
-    """Say whether a frame is the user's or a library's, and not JAX, its plugins or what it calls on its own behalf."""
-    name = frame.f_code.co_filename
+def _is_caller(code: CodeType) -> bool:
+    """Say whether code is the user's or a library's, and not JAX, its plugins or what it calls on its own behalf."""
+    name = code.co_filename
     package = installed_package(name)
-    return not _is_jax(frame) and (is_users(name) or not (package is None or package.startswith(_DEPENDENCIES)))
+    return not _is_jax(code) and (is_users(name) or not (package is None or package.startswith(_DEPENDENCIES)))
 
 
-def _public_function(frame: FrameType) -> tuple[str, Any] | None:
-    path, name = frame.f_code.co_filename[len(JAX_FOLDER) :], frame.f_code.co_name
-    module_name = next((module for folder, module in _PUBLIC_MODULES.items() if path.startswith(folder)), None)
-    module_name = "jax" if path == "_src/api.py" and name in _PLACING else module_name
-    module: Any = jax
-    for part in (module_name or "").split(".")[1:]:
-        module = getattr(module, part)
-    function = vars(module).get(name) if module_name and not name.startswith("_") else None
-    return (f"{module_name}.{name}", function) if callable(function) else None
+def _after_last_caller(codes: Sequence[CodeType]) -> int:
+    return max((index + 1 for index, code in enumerate(codes) if _is_caller(code)), default=0)
 
 
-def _without_data(value: Any, is_listed: bool = False) -> Any:
-    """Keep the form of a list, since that is what JAX complains of."""
-    if isinstance(value, list):
-        return [_without_data(item, True) for item in value]
-    return type(value)() if is_listed and isinstance(value, (int, float, str)) else value
-
-
-def _public_call(frame: FrameType, encoder: Encoder) -> dict[str, Any] | None:
-    found = _public_function(frame)
-    if found is None:
+def _origin(equation: Any) -> dict[str, Any] | None:
+    """Return the transforms under which an equation was made, and whether the innermost has made it by itself."""
+    traceback = equation.source_info.traceback
+    if not hasattr(traceback, "raw_frames"):
         return None
-    count = iter(range(10_000))
+    codes = traceback.raw_frames()[0][::-1]
+    return {"transforms": transforms_of(codes), "is_of_a_rule": bool(transforms_of(codes[_after_last_caller(codes) :]))}
 
-    def encode(value: Any) -> Any:
-        if made := placement(value):
-            return made
-        if not isinstance(value, (type, bool, int, float)) and describe_array(value) is not None:
-            return {"operand": encoder.operand(value, next(count))}
-        return [encode(item) for item in value] if isinstance(value, (tuple, list)) else encoder.value(value)
 
-    declared = inspect.getargvalues(frame)
-    try:
-        defaults = {name: p.default for name, p in inspect.signature(found[1]).parameters.items()}
-    except (TypeError, ValueError):
-        defaults = {}
-    args = []
-    for name in declared.args:
-        default = defaults.get(name, inspect.Parameter.empty)
-        given = declared.locals.get(name)
-        if name == "x" and found[0].endswith(_PLACING) and describe_array(given) is None:
-            given = jax.tree_util.tree_leaves(given)  # a batch or a model, whose names are the user's
-        is_optional, value = default is not inspect.Parameter.empty, encode(given)
-        value = value if _STRUCTURAL.search(name) else _without_data(value)
-        if not is_optional or value != encode(default):
-            args.append({"name": name, "value": value, "optional": is_optional})
-    rest = list(declared.locals.get(declared.varargs or "", ()))
-    if rest and declared.args and rest[0] is declared.locals.get(declared.args[0]) and isinstance(rest[0], str):
-        del rest[0]  # einsum has put its first argument in front of the others
-    args += [{"name": None, "value": _without_data(encode(item))} for item in rest]
-    return {"call": found[0], "args": args}
+def _locate(graph: dict[str, Any], equation: Any) -> None:
+    """Give a call that has failed the line of the equation that it was to evaluate."""
+    for call in graph["equations"][:1]:
+        if call["primitive"] == equation.primitive.name:
+            call.setdefault("location", location_in(equation.source_info.traceback))
 
 
 def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
     """Return candidate graphs, innermost first, and the transforms around them; None if the error is not JAX's."""
     frames = [frame for frame, _ in frames_of(traceback)]
-    own = frames[max((index + 1 for index, frame in enumerate(frames) if _is_caller(frame)), default=0) :]
-    own = [frame for frame in own if _is_jax(frame)]
+    codes = [frame.f_code for frame in frames]
+    own = [frame for frame in frames[_after_last_caller(codes) :] if _is_jax(frame.f_code)]
     if not own:
         return None
-    encoder, graphs, seen = Encoder(), [], set()
-    for frame in reversed([frame for frame in frames if _is_jax(frame)]):
+    encoder, graphs, seen, origin = Encoder(), [], set(), None
+    for frame in reversed([frame for frame in frames if _is_jax(frame.f_code)]):
         scope = frame.f_locals
         if frame.f_code.co_name == "bind" and isinstance(scope.get("self"), core.Primitive):
             if not any(open_jaxpr(value) and "reduce" not in scope["self"].name for value in scope["params"].values()):
@@ -122,16 +72,20 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
             equation = scope.get("eqn")
             if not graphs and isinstance(equation, core.JaxprEqn):
                 graphs.append(encoder.alone(equation))
+                origin = _origin(equation)
+            elif len(graphs) == 1 and isinstance(equation, core.JaxprEqn):
+                _locate(graphs[0], equation)
         for jaxpr in filter(None, map(open_jaxpr, candidates)):
             if id(jaxpr) not in seen and len(graphs) < _MAX_GRAPHS:
                 seen.add(id(jaxpr))
                 graphs.append(encoder.jaxpr(jaxpr))
-    calls = (_public_call(frame, encoder) for frame in own)
     return {
         "jaxprs": graphs,
-        "call": next(filter(None, calls), None),
+        "call": next(filter(None, map(public_call, own)), None),
         "loop": changed_carry(own, encoder),
         "shard_map": refused_shard_map(own, encoder),
-        "transforms": transforms_of(frames),
+        "transforms": transforms_of(codes),
+        "origin": origin,
+        "mesh": mesh_in(frames),
         "signatures": encoder.signatures,
     }

@@ -22,7 +22,7 @@ from ..arrays import is_float
 from ..frames import unseen_in_tracebacks
 from ..journal import KEPT_FILES, Journal, Stop, Template
 from ..layout import cuda_libraries
-from ..locations import PROBE, format_line, frames_of, user_line
+from ..locations import PROBE, format_line, frames_of, is_users, user_line
 from ..marks import is_from_a_call
 from ..memory import describe_when_short
 from ..patching import patch
@@ -34,6 +34,7 @@ from .equations import Culprit
 from .graphs import Encoder, Graph, describe_array
 from .memory import describe_memory
 from .nonfinite import find_non_finite
+from .public import note_call
 from .timing import Timer
 from .tracebacks import read_traceback
 
@@ -150,6 +151,7 @@ class Tracer:
         with self.journal.guarded():
             encoder = Encoder()
             content = {"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}
+            content["calls"] = encoder.calls
             arguments = _signature(original).bind(jaxpr, *args, **kwargs).arguments
             graph = self.graph({**content, **jit_options(arguments)}, jaxpr)
         computation = self.watch(graph, "lower", lambda: original(jaxpr, *args, **kwargs))
@@ -258,8 +260,18 @@ class Tracer:
         is_copy = "StackTrace" in type(error).__name__  # a cause that JAX made up, with frames that never ran
         content = None if is_copy or is_from_a_call(error) else read_traceback(traceback)
         if content is not None and any(content[part] for part in ("jaxprs", "call", "loop", "shard_map")):
-            serial, _ = self.begin(self.graph(content), "trace", frames_of(traceback)[-1][0])
+            users = [frame for frame, _ in frames_of(traceback) if is_users(frame.f_code.co_filename)]
+            serial, _ = self.begin(self.graph(content), "trace", users[-1] if users else None)
             self.journal.raised(serial, error)
+
+    def source_info(self, original: Any) -> Any:
+        """JAX asks where it is, for an equation that it traces."""
+        info = original()
+        try:  # not `guarded`, which costs more than all the rest
+            note_call(info.traceback, sys._getframe())
+        except Exception:
+            self.journal.log_fault()
+        return info
 
     def filter_traceback(self, original: Any, traceback: Any) -> Any:
         """JAX is about to remove its own frames, which are the ones that we need."""
@@ -290,6 +302,7 @@ def install(journal: Journal) -> None:
     _hook(journal, "interpreters.pxla", "lower_sharding_computation", tracer.lower)
     _hook(journal, "interpreters.pxla", "MeshComputation.compile", tracer.compile)
     _hook(journal, "interpreters.pxla", "ExecuteReplicated.__call__", tracer.execute)
+    _hook(journal, "source_info_util", "current", tracer.source_info)
     _hook(journal, "traceback_util", "filter_traceback", tracer.filter_traceback)
     if any(journal.options.get(mode) for mode in ("sync", "match", "nan", "compare", "eager", "slow", "hang")):
         _hook(journal, "pjit", "_get_fastpath_data", lambda *_, **__: None)

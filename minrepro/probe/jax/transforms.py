@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from types import FrameType
+from types import CodeType
 from typing import Sequence
 
 import jax
@@ -22,25 +22,26 @@ _FRAMES = {
     "scan": r"loops.py:scan",
     "while": r"loops.py:while_loop",
     "cond": r"conditionals.py:(_?cond|switch)",
+    "jvp_rule": r"custom_derivatives.py:_flatten_jvp",
     "shard_map": r"shard_map.py:wrapped",
 }
 # These frames are entered anew for each transform. Others may only do a part of the work of the frame before them.
 _ENTRIES = ("value_and_grad_f", "vmap_f", "jvp")
 
 
-def _kind(frame: FrameType) -> str | None:
-    place = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_name}"
+def _kind(code: CodeType) -> str | None:
+    place = f"{os.path.basename(code.co_filename)}:{code.co_name}"
     return next((kind for kind, pattern in _FRAMES.items() if re.fullmatch(pattern, place)), None)
 
 
-def transforms_of(frames: Sequence[FrameType]) -> list[str]:
-    """Return the kinds of the transforms, outermost first."""
+def transforms_of(codes: Sequence[CodeType]) -> list[str]:
+    """Return the kinds of the transforms, outermost first, from the code of each frame of a stack."""
     kinds = []
     under_way = None  # since the last frame that was not JAX's
-    for frame in frames:
-        if not frame.f_code.co_filename.startswith(JAX_FOLDER):
+    for code in codes:
+        if not code.co_filename.startswith(JAX_FOLDER):
             under_way = None
-        elif (kind := _kind(frame)) and (kind != under_way or frame.f_code.co_name in _ENTRIES):
+        elif (kind := _kind(code)) and (kind != under_way or code.co_name in _ENTRIES):
             kinds.append(kind)
             under_way = kind
     return kinds

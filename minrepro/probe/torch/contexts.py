@@ -15,11 +15,13 @@ from ..patching import patch
 from .hiding import never_compile
 
 Context = Tuple[str, int, Tuple[Tuple[str, Any], ...]]  # its kind, its number among those of the step, and its options
+Flags = Tuple[Any, ...]  # whether gradients and inference mode are on, and then each autocast's device and dtype
 _is_compiling = torch.compiler.is_compiling
 
 
 class _Open(threading.local):
     contexts: tuple[Context, ...] = ()
+    flags: tuple[Flags, ...] = ()  # as they were when each context was entered
 
 
 current = _Open()
@@ -31,7 +33,15 @@ def end_step() -> None:
     _counts.clear()
 
 
+def flags() -> Flags:
+    autocast = [
+        (device, torch.get_autocast_dtype(device)) for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)
+    ]
+    return (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), *autocast)
+
+
 def _enter(kind: str, **options: Any) -> None:
+    current.flags += (flags(),)
     _counts[kind] += 1
     current.contexts += ((kind, _counts[kind], tuple((name, v) for name, v in options.items() if v)),)
 
@@ -41,6 +51,7 @@ def _leave(kind: str) -> None:
     if kind in kinds:
         index = len(kinds) - 1 - kinds[::-1].index(kind)
         current.contexts = current.contexts[:index] + current.contexts[index + 1 :]
+        current.flags = current.flags[:index] + current.flags[index + 1 :]
 
 
 def _wrap(owner: Any, name: str, before: Callable[..., None] | None, after: Callable[[], None] | None) -> None:
@@ -71,8 +82,25 @@ def _between(owner: Any, begin: str, end: str, kind: str) -> None:
     _wrap(owner, end, None, lambda: _leave(kind))
 
 
+def _note_policy(mode: Any) -> None:
+    """Give the innermost context the ops whose results a selective checkpoint has saved so far.
+
+    Its policy is the user's code, so what that decided is known only once the recomputation begins.
+    """
+    not_saved = getattr(sys.modules["torch.utils.checkpoint"], "_RECOMPUTE", None)
+    saved = []
+    for op, entries in mode.storage.items():
+        results = entries.values() if isinstance(entries, dict) else entries
+        if getattr(op, "namespace", None) == "aten" and any(result is not not_saved for result in results):
+            saved.append(op.__name__)
+    for kind, number, options in current.contexts[-1:]:
+        current.contexts = (*current.contexts[:-1], (kind, number, (*options, ("saves", tuple(saved)))))
+
+
 def watch_checkpoints() -> None:
     module = sys.modules["torch.utils.checkpoint"]
+    for name in ("_CachingTorchDispatchMode", "_CachedTorchDispatchMode"):
+        _wrap(getattr(module, name), "__enter__", _note_policy, None)
     _between(module._checkpoint_hook, "__enter__", "__exit__", "checkpoint")
     _between(module._recomputation_hook, "__enter__", "__exit__", "recomputation")
     _wrap(

@@ -1,4 +1,4 @@
-"""A graph of Dynamo's as JSON, finished or not. Its higher-order ops become the public calls that made them."""
+"""An FX graph as JSON, finished or not. Its higher-order ops become the public calls that made them."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ def _number(value: Any) -> Any:
 
 
 def example_of(node: Any) -> Any:
-    return node.meta.get("example_value")
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
-def _describe(tensor: Any) -> TensorDescription:
+def describe(tensor: Any) -> TensorDescription:
     return {
         "shape": [_number(size) for size in tensor.shape],
         "strides": [_number(stride) for stride in tensor.stride()] if tensor.layout is torch.strided else None,
@@ -45,14 +45,6 @@ def _describe(tensor: Any) -> TensorDescription:
             axis for axis, size in enumerate(tensor.shape) if type(size) is not int and size.node.expr.free_symbols
         ],
     }
-
-
-def _function(node: Any) -> Any:
-    if node.op == "call_method":
-        return getattr(torch.Tensor, node.target, None)
-    if getattr(node.target, "__module__", None) == "_operator":
-        return getattr(torch.Tensor, f"__{node.target.__name__.strip('_')}__", None)
-    return node.target if node.op == "call_function" else None
 
 
 def _location(node: Any) -> str | None:
@@ -80,6 +72,16 @@ class Encoder:
         self._regions: list[RegionDescription] = []
         self._names: dict[Any, Any] = {}  # node -> the JSON that stands for it
 
+    def _describe(self, tensor: Any) -> TensorDescription:
+        return describe(tensor)
+
+    def _function(self, node: Any) -> Any:
+        if node.op == "call_method":
+            return getattr(torch.Tensor, node.target, None)
+        if getattr(node.target, "__module__", None) == "_operator":
+            return getattr(torch.Tensor, f"__{node.target.__name__.strip('_')}__", None)
+        return node.target if node.op == "call_function" else None
+
     def _value(self, value: Any) -> Any:
         if isinstance(value, Listed):
             name = f"list {len(self.tensors)}"
@@ -95,7 +97,7 @@ class Encoder:
 
     def _define(self, node: Any, example: Any = None) -> Any:
         name = f"t{len(self.tensors)}"
-        self.tensors[name] = _describe(example_of(node) if example is None else example)
+        self.tensors[name] = self._describe(example_of(node) if example is None else example)
         self._names[node] = {"ref": name}
         return self._names[node]
 
@@ -149,7 +151,7 @@ class Encoder:
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             lift = {"flex_attention": self._flex_attention, "cond": self._cond}.get(name)
             return lift(node) if lift else None
-        function, written = _function(node), node.args
+        function, written = self._function(node), node.args
         if node.target is getattr and isinstance(written[1], str):
             return f"torch.Tensor.{written[1]}", [_argument("self", self._value(written[0]))]
         if function is not None and name and written and not isinstance(self._value(written[0]), dict):
@@ -210,11 +212,17 @@ class Encoder:
     def _is_tensor(self, indexing: Any) -> bool:
         return isinstance(indexing.args[0], torch.fx.Node) and isinstance(example_of(indexing.args[0]), torch.Tensor)
 
-    def inputs(self, nodes: list[Any]) -> list[str | None]:
+    def graph(self, nodes: list[Any]) -> dict[str, Any]:
+        with torch._C.DisableTorchFunction():
+            self.add(nodes)
+        ends = {"outputs": self._outputs(nodes), "inputs": self._inputs(nodes)}
+        return {"tensors": self.tensors, "calls": self.calls, **ends}
+
+    def _inputs(self, nodes: list[Any]) -> list[str | None]:
         """Return the name of each argument of the graph that is a tensor which some call uses."""
         names = (self._names.get(node) for node in nodes if node.op == "placeholder")
         return [name.get("ref") if isinstance(name, dict) else None for name in names]
 
-    def outputs(self, nodes: list[Any]) -> list[str]:
+    def _outputs(self, nodes: list[Any]) -> list[str]:
         returned = [item for node in nodes if node.op == "output" for item in node.all_input_nodes]
         return [self._names[item]["ref"] for item in returned if "ref" in self._names.get(item, ())]

@@ -1,4 +1,4 @@
-"""Records each graph that torch.compile hands to its back end, and what Dynamo had traced when it gave up."""
+"""Records each graph that torch.compile hands to its back end, and what it or an export had traced on giving up."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from ..patching import patch
 from ..protocol import CallTemplate
 from . import compiler_settings, settings
 from .calls import ThreadState
+from .export import read_export
 from .fx import Encoder, example_of
 from .recorder import Recorder, current_regions
 from .uncompiled import Comparison
@@ -26,20 +27,15 @@ _keys = itertools.count(1)
 
 
 def _described(output: Any, graph: Any, phase: str, location: str | None) -> tuple[str, CallTemplate]:
-    nodes, encoder = list(graph.nodes), Encoder(output.nn_modules)
-    with torch._C.DisableTorchFunction():
-        encoder.add(nodes)
     arguments, options = compiler_settings.of_call(output)
-    content = {
-        "options": arguments,
-        "tensors": encoder.tensors,
-        "calls": encoder.calls,
-        "outputs": encoder.outputs(nodes),
-        "inputs": encoder.inputs(nodes),
-    }
-    return json.dumps(content), {
+    content = {"options": arguments, **Encoder(output.nn_modules).graph(list(graph.nodes))}
+    return json.dumps(content), _template("torch.compile", phase, location, options)
+
+
+def _template(target: str, phase: str, location: str | None, options: dict[str, Any]) -> CallTemplate:
+    return {
         "framework": "torch",
-        "target": "torch.compile",
+        "target": target,
         "args": [],
         "phase": phase,
         "location": location,
@@ -121,6 +117,11 @@ class _Graphs:
         elif self._latest is not None and not is_from_a_call(error) and _is_from_generated_code(error):
             content, description = self._latest  # such a check mostly fails in the first run of a graph
             self._journal.raised(self._begin(content, {**description, "phase": "run"})[0], error)
+        elif not is_from_a_call(error) and (exported := read_export(error)):
+            graph, is_finished = exported
+            location = format_line(user_line(frames_of(error.__traceback__)[-1][0]))
+            template = _template("torch.export.export", "compile" if is_finished else "trace", location, {})
+            self._journal.raised(self._begin(json.dumps(graph), template)[0], error)
 
 
 def _hook(recorder: Recorder, module: str, path: str, replacement: Any) -> None:

@@ -11,7 +11,7 @@ from ..protocol import SceneDescription
 from ..scene import is_a, running_layers
 from .tensors import known_storage
 
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_export_root")
 
 
 def _models(frames: Sequence[FrameType]) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import traceback
@@ -69,28 +70,36 @@ class Record:
 
 
 def _regions() -> tuple[Any, ...]:
-    autocast = [
-        (device, torch.get_autocast_dtype(device)) for device in ("cuda", "cpu") if torch.is_autocast_enabled(device)
-    ]
-    around = contexts.current.contexts + transforms.active()
-    return (torch.is_grad_enabled(), torch.is_inference_mode_enabled(), around, *autocast)
+    current = contexts.current
+    return (contexts.flags(), current.contexts + transforms.active(), current.flags)
 
 
-def _describe_regions(regions: tuple[Any, ...]) -> list[RegionDescription]:
-    grad_enabled, inference, around, *autocast = regions
+def _describe_flags(flags: contexts.Flags) -> list[RegionDescription]:
+    grad_enabled, inference, *autocast = flags
     described: list[RegionDescription] = [
         {"kind": "autocast", "options": {"device": device, "dtype": {"symbol": str(dtype)}}}
         for device, dtype in autocast
     ]
     if inference or not grad_enabled:
         described.insert(0, {"kind": "inference_mode" if inference else "no_grad", "options": {}})
-    for kind, number, options in reversed(around):
-        if kind == "checkpoint" and options:  # a reentrant one turns gradients off by itself
-            described = [region for region in described if region["kind"] != "no_grad"]
+    return described
+
+
+def _describe_regions(regions: tuple[Any, ...]) -> list[RegionDescription]:
+    """Return the regions, outermost first. A flag stands outside the contexts that were entered under it."""
+    flags, around, flags_at_entry = regions
+    pending = _describe_flags(flags)
+    described: list[RegionDescription] = []
+    for (kind, number, options), at_entry in itertools.zip_longest(around, flags_at_entry):
+        if ("reentrant", True) in options:  # it turns gradients off by itself
+            pending = [region for region in pending if region["kind"] != "no_grad"]
         if kind == "stream" and any(other[0] == "cuda_graph" for other in around):  # a capture has its own
             continue
-        described.insert(0, {"kind": kind, "options": dict(options), "number": number})
-    return described
+        outside = _describe_flags(at_entry) if at_entry else []
+        described += [region for region in pending if region in outside]
+        pending = [region for region in pending if region not in outside]
+        described.append({"kind": kind, "options": dict(options), "number": number})
+    return described + pending
 
 
 def current_regions() -> list[RegionDescription]:
@@ -163,7 +172,7 @@ class Recorder:
         keys = [key_of(value, storages, floats) for value in (*args, *kwargs.values())]
         node = node or torch._C._current_autograd_node()
         is_written = not (aten or callee.is_node)
-        regions = _regions() if is_written else (True, False, ())
+        regions = _regions() if is_written else ((True, False), (), ())
         line = user_line(sys._getframe(2)) if is_written or not node else None
         flags = settings.snapshot() if callee.reads_settings else None
         key: Hashable = (function, callee.target, regions, line, flags, node is None, *kwargs, *keys)

@@ -40,6 +40,7 @@ from .layers import name_layers
 from .modes import AtenOps, PublicCalls
 from .nodes import BackwardPass, begin_node, failed_node
 from .nonfinite import NonFiniteWatch
+from .optimizers import record_failed_step
 from .recorder import Callee, Record, Recorder, next_sequence
 from .repeats import Repeats, frees_its_graph
 from .scripted import record_scripted_calls
@@ -334,6 +335,7 @@ def install(journal: Journal) -> None:
     tracer.enter_thread()
     _trace_new_threads(tracer)
     journal.on_error += [tracer.catch_up, tracer.recorder.gpu.note_peak]
+    journal.on_error.append(functools.partial(record_failed_step, tracer.recorder))
     journal.on_scene += [tracer.note_step, name_layers]
     describe_when_short(journal, tracer.recorder.memory.describe)
     os.register_at_fork(after_in_child=tracer.forget_repeats)

@@ -131,11 +131,14 @@ def drop_ranks(problem: ProgramProblem) -> None:
 
 
 def _plainer_regions(region: Region) -> Iterator[Region]:
-    """Yield the region without one of its options, or with a smaller count in it."""
+    """Yield the region without one of its options, or with a smaller count or a shorter list in it."""
     for option in region.options:
         others = tuple(other for other in region.options if other != option)
         if option.optional:
             yield replace(region, options=others)
+        if isinstance(items := option.value, tuple):
+            shorter = (items[:index] + items[index + 1 :] for index in range(len(items)))
+            yield from (replace(region, options=(*others, replace(option, value=each))) for each in shorter)
         if type(option.value) is int and option.value > 2:
             counts = (2, option.value // 2)
             yield from (replace(region, options=(*others, replace(option, value=count))) for count in counts)
