@@ -12,7 +12,7 @@ from helpers import assert_that_every_guess_compiles, recording_of
 from minrepro.engine.find import Found, find_failing
 from minrepro.engine.oracle import Oracle
 from minrepro.engine.programs import Programs
-from minrepro.engine.trials import Trials
+from minrepro.engine.trials import OWN_FAULT, Trials
 from minrepro.frameworks import framework_named
 from minrepro.model.budget import Budget
 from minrepro.model.failure import Failure
@@ -46,6 +46,14 @@ def shared_runner(tmp_path_factory, threads):
         yield runner
 
 
+class Notices(Progress):
+    def __init__(self):
+        self.texts = []
+
+    def notice(self, text):
+        self.texts.append(text)
+
+
 @dataclass
 class Reduced:
     code: str
@@ -64,7 +72,7 @@ def reduce_op(shared_runner, threads, tmp_path):
         recording = recording_of("train.py" if isinstance(script, str) else script, cwd=tmp_path, env=env, **options)
         assert_that_every_guess_compiles(recording)
         framework, symptom = framework_named(recording.framework), symptom_of(recording.failure)
-        trials = Trials(shared_runner, threads, Budget(), Progress())
+        trials = Trials(shared_runner, threads, Budget(), progress := Notices())
         subject = Programs(framework, symptom, trials)
         oracle = Oracle(trials, subject, symptom)
         found = find_failing(symptom.guesses(recording, framework), oracle)
@@ -76,6 +84,7 @@ def reduce_op(shared_runner, threads, tmp_path):
         problem.refresh()
         best = problem.best
         error = oracle.run(best, Isolation.FORK).summary
+        assert not any(OWN_FAULT in text for text in progress.texts), progress.texts
         return Reduced(
             subject.render(best).source, subject.measure(best), subject.placed(best, recording.failure), error
         )

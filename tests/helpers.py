@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from minrepro.engine.trials import OWN_FAULT
 from minrepro.frameworks import framework_named
 from minrepro.model import archive
 from minrepro.model.recording import Recording
@@ -67,6 +68,7 @@ class Finished:
 
 def minrepro(command, *arguments, cwd, out="out", **options):
     done = python("-m", "minrepro", command, "--out", out, *arguments, cwd=cwd, **options)
+    assert OWN_FAULT not in done.stderr, done.stderr[-3000:]
     return Finished(done.returncode, done.stdout, done.stderr, Path(cwd, out))
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from minrepro.engine.ill_written import is_ill_written
 from minrepro.engine.observing import observed
 from minrepro.engine.same_bug import FirstProgram, has_op
 from minrepro.engine.trials import Trials
@@ -152,6 +153,8 @@ class Programs(ProgramSubject):
         return {twin.name: twin.applied for twin in twins}
 
     def judged(self, case: Program, outcome: Outcome) -> Outcome | None:
+        if is_ill_written(case, outcome, self.framework) and not self._symptom.shown_by(outcome):
+            self._trials.report_own_fault(outcome)
         if case.free_bytes is not None and _IN_BALLAST.search(outcome.output):
             return None
         failure = self._symptom.failure

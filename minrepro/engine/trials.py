@@ -14,6 +14,7 @@ from minrepro.model.script import Script
 from minrepro.model.threads import Threads
 from minrepro.trials.outcome import Hint, Isolation, Outcome, Runner
 
+OWN_FAULT = "A trial script was written wrongly, which is a bug in minrepro."
 FULL_RUN_S = 60.0  # an op that passes does all its work, where the one that failed may have done none
 _FIRST_TRIAL_S = 120.0
 _LONGEST_TRIAL_S = 5 * _FIRST_TRIAL_S
@@ -39,6 +40,7 @@ class Trials:
         self.timeout = timeout
         self.import_seconds = _IMPORT_S  # the most that a fresh process may take before its script starts
         self._outcomes: dict[str, Outcome] = {}
+        self._has_reported_fault = False
         self._hint: Hint | None = None
         self._lock = threading.Lock()
 
@@ -89,6 +91,12 @@ class Trials:
             self._outcomes[script.digest] = outcome
         self.progress.trial(outcome.summary)
         return outcome
+
+    def report_own_fault(self, outcome: Outcome) -> None:
+        """Tell the user, once, of a script that minrepro has written wrongly."""
+        if not self._has_reported_fault:
+            self._has_reported_fault = True
+            self.progress.notice(f"{OWN_FAULT} The search goes on without it. It ended with {outcome.summary}")
 
     def recall(self, script: Script, isolation: Isolation) -> Outcome:
         """Return how the script ended before, or run it. The explanation asks mostly about scripts that were tried."""

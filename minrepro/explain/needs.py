@@ -163,11 +163,12 @@ def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
         yield from _about_input(program, name)
     if program.calls[-1].sink and program.check is None:
         yield _about_backward(program)
+    kinds: list[str] = []
     for whole in dict.fromkeys(region.whole for region in program.regions):
+        need = f"a second {whole.kind}" if whole.kind in kinds else _REGION_WORDS.get(whole.kind, whole.kind)
+        kinds.append(whole.kind)
         bodies = (region for region in program.regions if region.whole == whole)
-        yield _without(
-            _REGION_WORDS.get(whole.kind, whole.kind), "the same without it", program.without_regions(*bodies)
-        )
+        yield _without(need, "the same without it", program.without_regions(*bodies))
     yield from _about_arguments(program)
     yield from _about_process(program)
 

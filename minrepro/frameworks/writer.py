@@ -244,6 +244,15 @@ class Writer(abc.ABC):
         ]
         return name
 
+    def named_function(self, parameters: Sequence[str], body: Body, lines: list[str]) -> str:
+        """Return a name for the body as a function, for a script that mentions it twice."""
+        function = self.function(parameters, body.lines, body.returned, lines)
+        if function.isidentifier():
+            return function
+        name = self.new_name("step")
+        lines.append(f"{name} = {function}")
+        return name
+
     def role(self, call: Call, arg: Arg) -> str | None:
         """Return the short name for an input that is this argument."""
         return _SHORT_NAME_OF.get(arg.name or "")

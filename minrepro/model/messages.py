@@ -27,7 +27,10 @@ _DECORATION = re.compile(
     r"|(?<=compile graph )\S+ | GPU \d+ has a total capac.*| Stack trace: .*"
     r"| For more information, run with TORCH_LOGS.*"
 )
-_DUMP = re.compile(r" %[\w.-]+ = .*|:? \(?[a-z]+\d+\[[\d,]*\]\{.*| for '.*' with input shapes.*| with operands.*")
+# An instruction that XLA prints ends where the reason for its failure begins.
+_DUMP = re.compile(
+    r" %[\w.-]+ = .*?(?= with error: |$)|:? \(?[a-z]+\d+\[[\d,]*\]\{.*| for '.*' with input shapes.*| with operands.*"
+)
 _VARIABLE = re.compile(
     r"0x[0-9a-fA-F]+|(?<![\w.])(?:(?:[\w.+-]{0,100}/){2,}|\.\.\./)[\w.+-]+"
     r"|(?<![A-Za-z_\d])[-+]?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?:x\d+)*"
@@ -36,8 +39,13 @@ _VARIABLE = re.compile(
 _USERS_NAMES = re.compile(
     r"(?:\* t|T)he input carry (?:component )?\S+(?= has)|(?<=do not match)(?:; and|[.;])$|(?<=to the function )'.*?'"
     r"|(?<=Constraints violated )\([\w, ]+\)| with pytree key path \S+|(?<=node )`[^`]+`(?= with op)"
+    r"| This error occurs at source: .*|(?<=operation )'[^']+'(?= \(op type)|(?<=for operation )[\w/.-]+(?=:)"
+    r"|(?<=[Nn]ode )'[\w/.:-]+'|(?<=Tensor\()\"[\w/.-]+:\d+\"|(?<=<tf.Tensor )'[\w/.-]+:\d+'"
+    r"|(?<=resource variable )[\w/.-]+"
     r"|(?<![\w./])(?:[su]|tmp_?\w*?|x|(?:in_|out_)+ptr|buf)\d+\b"
 )
+# Which of cuDNN's engines is tried first depends on the sizes.
+_ENGINE = re.compile(r"(?<![A-Za-z])eng\d+(?:\{[^}]*\}|(?:_k\d+=-?\d+)*)")
 # Which of two ranks notices first is chance.
 _EITHER_END = re.compile(r"(?<=ms for )(?:send|recv)(?= operation)")
 _LIST = re.compile(r"[\[({][#?, x.]*(?:None[#?, ]*)*[\])}]|#(?:(?:, ?| x | )#)+|# (?:[KMG]i?B|bytes)")
@@ -83,6 +91,7 @@ _DETAILED_LATER = (
     ("when making fake tensor call", re.compile(r"\): got (\w+\(.{0,200}?)(?:\\n|\)?$)", re.MULTILINE)),
     *((heading, _DYNAMOS_SUBJECT) for heading in ("trace builtin operator", "Unsupported method call")),
     ("Constraints violated", _BROKEN_CONSTRAINT),
+    ("best cudnn convolution", re.compile(r"^Original error: ([A-Z_]+)", re.MULTILINE)),
     ("C++ compile error", re.compile(r"\.(?:cpp|h):\d+:\d+: error: (.{1,200})")),
 )
 _DETAIL_LIMIT = 50_000
@@ -119,7 +128,7 @@ def headline(message: str) -> str:
 def core_sentence(message: str) -> str:
     """Return the headline with each number, list of numbers, address and path as one wildcard."""
     text = _INDEX_ASSERTION.sub("an index is out of range", _USERS_NAMES.sub("", headline(message)))
-    text = _EITHER_END.sub("", text)
+    text = _ENGINE.sub("#", _EITHER_END.sub("", text))
     text = _SET_OF_NAMES.sub(lambda found: ", ".join(sorted(found[0].split(", "))), text)
     text = _VARIABLE.sub("#", re.sub(r"(?<=[a-z_ ])[1-5][dD](?![a-z])", "Nd", text))
     text = _WRAPPED_ARRAY.sub("#", text)

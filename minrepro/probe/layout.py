@@ -10,6 +10,19 @@ MAIN = os.path.join(BOOT_FOLDER, "_minrepro_main.py")
 FRAMEWORKS = ("torch", "jax", "tensorflow")  # each is a subpackage here and in `frameworks`
 SCRIPT_NAME = "repro.py"
 KERNEL_LAUNCH = "triton.launch"  # the target of a call that launches a kernel of the user's
+# Those in `torch.ops` whose ops are there once torch is imported.
+TORCH_NAMESPACES = (
+    "aten",
+    "prims",
+    "prim",
+    "quantized",
+    "mkldnn",
+    "mkl",
+    "onednn",
+    "c10d",
+    "_c10d_functional",
+    "inductor",
+)
 OPTIMIZERS = "torch.optim."  # before the class's name, in the target of a call that is an optimizer's step
 OPTIMIZER_STATE = "state_"  # before the name of each kind of state, among the arguments of such a call
 

@@ -115,7 +115,7 @@ class JaxWriter(Writer):
             return TRANSFORMS.applied(self, region, body, lines)
         if region.kind == "jvp_rule":
             return self._as_own_rule(body, lines)
-        name = self._named(self.function(body.parameters, body.lines, body.returned, lines), lines)
+        name = self.named_function(body.parameters, body, lines)
         operands = ", ".join(body.parameters)
         if region.kind == "cond":
             predicate = self.literal(region.get(PREDICATE)) if region.operands else "jnp.array(True)"
@@ -123,13 +123,6 @@ class JaxWriter(Writer):
         if region.kind == "custom_vjp":
             return f"{self._with_own_gradient(name, body, lines)}({operands})"
         return self._loop(region, f"{name}({operands})")
-
-    def _named(self, function: str, lines: list[str]) -> str:
-        if function.isidentifier():
-            return function
-        name = self.new_name("step")
-        lines.append(f"{name} = {function}")
-        return name
 
     def _with_own_gradient(self, function: str, body: Body, lines: list[str]) -> str:
         """Return the function as a `custom_vjp`. The user's rule is not recorded, so this one gives zeros."""
@@ -143,7 +136,7 @@ class JaxWriter(Writer):
         """Return the body as a `custom_jvp` whose rule applies it to the tangent, as is right for a linear one."""
         floats = [name for name, tensor in zip(body.parameters, body.operands) if tensor.is_float]
         operand = (floats or body.parameters)[:1]
-        function = self._named(self.function(operand, body.lines, body.returned, lines), lines)
+        function = self.named_function(operand, body, lines)
         name = self.new_name("custom")
         lines += [f"{name} = jax.custom_jvp({function})", f"{name}.defjvps(lambda tangent, *_: {function}(tangent))"]
         return f"{name}({', '.join(operand)})"

@@ -16,6 +16,9 @@ def standalone(tensor: Tensor, data: str | None, seed: int) -> str:
     if not values.is_random:
         return f"jnp.{values.kind}({shape}{dtype})"
     key = f"jax.random.key({seed}), {tuple_text(tensor.shape)}"
+    if tensor.dtype == "bool":
+        return f"jax.random.bernoulli(jax.random.key({seed}), shape={tuple_text(tensor.shape)})"
     if not tensor.is_float:
         return f"jax.random.randint({key}, 0, {max(int(values.number), 2)}{dtype})"
-    return f"jax.random.{values.kind}({key}{dtype})" + (f" * {values.number}" if values.number != 1 else "")
+    kind = "normal" if "complex" in tensor.dtype else values.kind  # there is no uniform complex number
+    return f"jax.random.{kind}({key}{dtype})" + (f" * {values.number}" if values.number != 1 else "")

@@ -16,6 +16,8 @@ from minrepro.model.tensor import Tensor
 RAW = "tf.raw_ops."
 FUNCTION = Region("function")
 COMPILED = Region("function", (Arg.option("jit_compile", True),))
+TAPE = Region("grad")
+LOOP = Region("while")
 SHAPES_ONLY = Region("trace")
 OPEN_SHAPES = Arg.option("input_signature", True)  # sizes are hidden from shape inference, so the kernel sees them
 

@@ -29,6 +29,12 @@ class Graph:
 
     program: Program
     names: tuple[str, ...]  # of the node behind each call
+    loops: tuple[int | None, ...]  # the number of the loop that each call stands in
+
+    @property
+    def loop_bodies(self) -> list[list[int]]:
+        numbers = dict.fromkeys(number for number in self.loops if number is not None)
+        return [[index for index, each in enumerate(self.loops) if each == number] for number in numbers]
 
     def named(self, mentions: Sequence[str]) -> list[int]:
         """Return the calls that an error means. Inlining and rewriting put prefixes before a node's own name."""
@@ -100,6 +106,7 @@ class _Lifter:
         self._fed: dict[str, Value] = {}
         self._calls: list[Call] = []
         self._names: list[str] = []
+        self._loops: list[int | None] = []
 
     def _feed(self, number: int, declared: list[int | None] | None) -> None:
         """Add a fed tensor, named as the recorded values of the event's operands are."""
@@ -156,10 +163,11 @@ class _Lifter:
             return
         self._calls.append(replace(call, regions=(COMPILED if node["compiled"] else FUNCTION,)))
         self._names.append(str(node["name"]))
+        self._loops.append(node.get("loop"))
 
     def graph(self) -> Graph:
         everything = Program(self._tensors, (), self._event.settings, self._recording.env)
-        return Graph(everything.with_calls(self._calls), tuple(self._names))
+        return Graph(everything.with_calls(self._calls), tuple(self._names), tuple(self._loops))
 
 
 def lift_graph(recording: Recording, event: Event, fold: bool = True) -> Graph:

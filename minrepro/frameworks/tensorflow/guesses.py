@@ -8,7 +8,7 @@ from dataclasses import replace
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import family_of, is_heavy
-from minrepro.frameworks.tensorflow.calls import COMPILED, FUNCTION, OPEN_SHAPES, may_replay
+from minrepro.frameworks.tensorflow.calls import COMPILED, FUNCTION, LOOP, OPEN_SHAPES, TAPE, may_replay
 from minrepro.frameworks.tensorflow.graphs import Graph, lift_graph
 from minrepro.frameworks.tensorflow.lift import public
 from minrepro.model.details import Timings, WrongGraph, WrongValue
@@ -50,6 +50,16 @@ def _neighbours(program: Program, index: int, before: int, after: int) -> set[in
         made = {result.name for i in downstream for result in calls[i].results}
         downstream |= {i for i, call in enumerate(calls) if made.intersection(call.operands)}
     return upstream | downstream
+
+
+def _taped(program: Program, tapes: int = 1) -> Program:
+    """Return the calls under nested tapes. Each takes the gradient of what the one inside it gives."""
+    return program.within(*(replace(TAPE, number=number) for number in range(tapes)))
+
+
+def _of_floats(program: Program) -> Program:
+    """Return the calls that a gradient goes through. The rest of a loop's body counts its turns."""
+    return program.with_calls(call for call in program.calls if all(r.tensor.is_float for r in call.results))
 
 
 def _modes(program: Program) -> Iterator[Program]:
@@ -119,6 +129,8 @@ class Guesser:
             return
         alone = self._spelled("the failing op alone", [self._link([culprit])], blames_last=True)
         yield from alone
+        if culprit.phase == "backward":
+            yield from self._under_tapes(culprit)
         yield from self._on_other_values(alone)
         if culprit.phase != "trace":
             feeding = (self._link(replay.feeding(self._eager, culprit, depth)) for depth in (4, None))
@@ -127,6 +139,22 @@ class Guesser:
             yield from self._on_other_values(wider[:1])
             yield from self._recent_ops()
         yield from self._last_resorts(alone, lacks_values=not self._recording.values)
+
+    def _under_tapes(self, culprit: Event) -> Iterator[ProgramGuess]:
+        """Yield the op whose first or second gradient has failed. Its name is part of its gradient op's."""
+        forwards = (e for e in reversed(self._eager) if e.phase == "forward" and e.call.name in culprit.call.name)
+        forward = max(forwards, key=lambda event: len(event.call.name), default=None)
+        programs = [_taped(self._link([forward]), tapes) for tapes in (1, 2)] if forward else []
+        programs.append(_taped(self._link([culprit])))
+        yield from self._spelled("the op under its tapes", programs, blames_last=True)
+
+    def _taped_function(self, graph: Graph) -> Iterator[ProgramGuess]:
+        """A tape makes a function return what its gradient needs, and a loop keep that for each turn."""
+        for body in graph.loop_bodies[:_MAX_NAMED]:
+            loop = _of_floats(_part(graph.program, body))
+            loop = loop.with_calls(replace(call, regions=(*call.regions, LOOP)) for call in loop.calls)
+            yield from self._spelled("a loop of the function, under a tape", [_taped(loop)])[:1]
+        yield from self._spelled("the whole graph, under a tape", [_taped(graph.program)])[:1]
 
     def _recent_ops(self) -> Iterator[ProgramGuess]:
         """Yield guesses for an error that an earlier op caused, or that needs what one left behind."""
@@ -158,6 +186,8 @@ class Guesser:
             for guess in self._spelled("the failing op alone", _modes(_part(program, [index])), blames_last=True)
         ]
         yield from alone[:2]
+        if self._recording.graphs.get(event.graph or "", {}).get("is_taped"):
+            yield from self._taped_function(graph)
         for index in named:
             near = (_neighbours(program, index, _FUSION_REACH, after) for after in (0, 2))
             yield from self._spelled("the ops that may be fused with it", (_part(program, part) for part in near))[:2]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.tensorflow import tensors
-from minrepro.frameworks.tensorflow.calls import OPEN_SHAPES, SHAPES_ONLY
+from minrepro.frameworks.tensorflow.calls import LOOP, OPEN_SHAPES, SHAPES_ONLY, TAPE
 from minrepro.frameworks.writer import Body, Writer, indented, quoted
 from minrepro.model.literals import Value
 from minrepro.model.program import Arg, Call, Region
@@ -58,6 +58,11 @@ class TensorFlowWriter(Writer):
         return f"{call.target}({self.arguments([_collapsed(arg) if collapses else arg for arg in call.args])})"
 
     def apply_region(self, region: Region, body: Body, lines: list[str]) -> str:
+        if region.kind == TAPE.kind:
+            return self._gradient(body, lines)
+        if region.kind == LOOP.kind:
+            step = f"{self.named_function(body.parameters, body, lines)}({', '.join(body.parameters)})"
+            return f"tf.while_loop(lambda _: True, lambda _: [{step}], [{step}], maximum_iterations=2)[0]"
         parts = [self.function(body.parameters, body.lines, body.returned, lines)]
         parts += ["jit_compile=True"] if region.get("jit_compile") else []
         if OPEN_SHAPES in region.options:
@@ -66,6 +71,14 @@ class TensorFlowWriter(Writer):
         if region == SHAPES_ONLY:
             return f"tf.function({parts[0]}, autograph=False).get_concrete_function({', '.join(body.parameters)})"
         return f"tf.function({', '.join(parts)})({', '.join(body.parameters)})"
+
+    def _gradient(self, body: Body, lines: list[str]) -> str:
+        floats = [name for name, tensor in zip(body.parameters, body.operands) if tensor.is_float]
+        watched = floats[0] if len(floats) == 1 else f"[{', '.join(floats)}]"
+        tape, result = self.new_name("tape"), self.new_name("y", "z", "out")
+        inside = [f"{tape}.watch({watched})", *body.lines, f"{result} = {body.bare_returned}"]
+        lines += [f"with tf.GradientTape() as {tape}:", *indented(inside)]
+        return f"{tape}.gradient({result}, {watched})"
 
     def setting_lines(self) -> list[str]:
         settings, free = dict(self.program.settings), self.program.free_bytes

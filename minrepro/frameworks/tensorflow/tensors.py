@@ -8,6 +8,11 @@ from minrepro.model.tensor import Tensor
 _RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
 
 
+def _dtype(tensor: Tensor) -> str:
+    """The floats of one byte have no constant in `tf`."""
+    return f'"{tensor.dtype}"' if tensor.dtype.startswith("float8") else f"tf.{tensor.dtype}"
+
+
 def _random(tensor: Tensor) -> str:
     shape, values = list(tensor.shape), tensor.values
     dtype = tensor.dtype if tensor.dtype in _RANDOM_DTYPES else "float32" if tensor.is_float else "int32"
@@ -17,18 +22,18 @@ def _random(tensor: Tensor) -> str:
     else:
         scale = f", {'stddev' if values.kind == 'normal' else 'maxval'}={number_text(values.number)}"
         text = f"tf.random.{values.kind}({shape}{scale if values.number != 1 else ''}{options})"
-    return text if dtype == tensor.dtype else f"tf.cast({text}, tf.{tensor.dtype})"
+    return text if dtype == tensor.dtype else f"tf.cast({text}, {_dtype(tensor)})"
 
 
 def standalone(tensor: Tensor, data: str | None) -> str:
     shape, values = list(tensor.shape), tensor.values
-    dtype = "" if tensor.dtype == "float32" else f", tf.{tensor.dtype}"
+    dtype = "" if tensor.dtype == "float32" else f", {_dtype(tensor)}"
     if data is not None:
-        return f"tf.constant({data}, tf.{tensor.dtype})"
+        return f"tf.constant({data}, {_dtype(tensor)})"
     if values.is_random:
         return _random(tensor)
     if values.kind != "constant":
         return f"tf.{'ones' if values.kind == 'ones' else 'zeros'}({shape}{dtype})"
-    number = float(values.number) if tensor.is_float else int(values.number)
+    number = bool(values.number) if tensor.dtype == "bool" else tensor.constant
     dtype = "" if tensor.dtype == "int32" else dtype
     return f"tf.constant({number_text(number)}{dtype}{f', shape={shape}' if shape else ''})"

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from minrepro.frameworks.families import is_heavy
+from minrepro.frameworks.tensorflow.calls import COMPILED, FUNCTION, TAPE
 from minrepro.frameworks.variants import batch_splits, in_float32, on_gpu, variable, without_region
-from minrepro.model.program import Program
+from minrepro.model.program import Call, Program
 from minrepro.model.variant import Variant
 
 
@@ -14,7 +16,20 @@ def _may_use_onednn(program: Program) -> bool:
     return not program.on_gpu and any(map(is_heavy, program.calls))
 
 
+def _uncompiled(program: Program) -> Program:
+    def uncompiled(call: Call) -> Call:
+        return replace(call, regions=tuple(FUNCTION if region == COMPILED else region for region in call.regions))
+
+    return program.with_calls(map(uncompiled, program.calls))
+
+
 _OF_KERNELS = [
+    Variant(
+        name="without jit_compile",
+        advice="leave out jit_compile=True",
+        applies=lambda program: COMPILED in program.regions and TAPE in program.regions,
+        rewrite=_uncompiled,
+    ),
     without_region("function", name="outside tf.function", advice="run this part eagerly, outside tf.function"),
     variable("TF_CUDNN_USE_AUTOTUNE", "0", on_gpu),
     variable("NVIDIA_TF32_OVERRIDE", "0", on_gpu),

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from minrepro.frameworks.torch.optimizers import STEPS
 from minrepro.frameworks.vetting import KERNELS, is_listed
 from minrepro.model.program import Call, Program
-from minrepro.probe.layout import KERNEL_LAUNCH
+from minrepro.probe.layout import KERNEL_LAUNCH, TORCH_NAMESPACES
 
 BACKWARD = "torch.Tensor.backward"
 GRAD = "torch.autograd.grad"
@@ -39,18 +39,6 @@ OPERATORS = {
     "gt": ">",
     "ge": ">=",
 }
-_OWN_NAMESPACES = (
-    "aten",
-    "prims",
-    "prim",
-    "quantized",
-    "mkldnn",
-    "mkl",
-    "onednn",
-    "c10d",
-    "_c10d_functional",
-    "inductor",
-)
 PROPERTIES = ("T", "mT", "H", "mH", "real", "imag")
 _NAMESPACES = r"torch(\.(Tensor|nn\.functional|nn\.init|linalg|fft|special|autograd|ops\.aten|_C\._nn))?"
 
@@ -79,4 +67,4 @@ def library_modules(program: Program) -> list[str]:
     functions = (target.rsplit(".", 2)[0] for target in targets if not target.startswith("torch."))
     # A library registers its ops when it is imported, by convention under its own name.
     namespaces = (target.split(".")[2] for target in targets if target.startswith("torch.ops."))
-    return list(dict.fromkeys([*functions, *(name for name in namespaces if name not in _OWN_NAMESPACES)]))
+    return list(dict.fromkeys([*functions, *(name for name in namespaces if name not in TORCH_NAMESPACES)]))

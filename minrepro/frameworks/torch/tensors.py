@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from minrepro.frameworks.writer import number_text, quoted, tuple_text
 from minrepro.model.strides import Shape, axis_order, dense_strides, restrided
 from minrepro.model.tensor import Tensor
@@ -50,6 +52,9 @@ def _factory(tensor: Tensor, sizes: str, size_tuple: str, options: list[str]) ->
         return f"torch.full({size_tuple}, {number_text(tensor.constant)}{rest})"
     if values.is_random and not tensor.is_float:
         return f"torch.randint({max(int(values.number), 2)}, {size_tuple}{rest})"
+    if values.is_random and tensor.item_bytes == 1:  # no kernel draws a float of one byte
+        others = [option for option in options if not option.startswith("dtype=")]
+        return f"{_factory(replace(tensor, dtype='float32'), sizes, size_tuple, others)}.to(torch.{tensor.dtype})"
     name = {"normal": "randn", "uniform": "rand", "data": "empty"}.get(values.kind, values.kind)
     scale = f".mul({number_text(values.number)})" if values.is_random and values.number != 1 else ""
     return f"torch.{name}({sizes}{rest}){scale}"

@@ -53,6 +53,8 @@ def _describe_output(tensor: Any, path: list[int]) -> dict[str, Any]:
 class _Flattener:
     def __init__(self) -> None:
         self.nodes: list[dict[str, Any]] = []
+        self._loops = 0
+        self._loop: int | None = None  # the number of the outermost loop that is being written out
 
     def add_graph(self, ops: Iterable[Any], names: dict[str, str], compiled: bool) -> None:
         """`names` holds the tensors that are bound already, and gains the rest."""
@@ -79,12 +81,16 @@ class _Flattener:
             function = function_named(op.graph, op.get_attr("f").name)
             return self.add_function(function, inputs, compiled)[: len(op.outputs)] if function else []
         attributes, skipped = _BODIES.get(op.type.replace("Stateless", ""), ((), 0))
+        outer = self._loop
+        if op.type.endswith("While") and outer is None:
+            self._loop = self._loops = self._loops + 1
         for attribute in attributes:
             value = op.get_attr(attribute)
             for body in value if isinstance(value, list) else [value]:
                 function = function_named(op.graph, body.name)
                 if function is not None:
                     self.add_function(function, inputs[skipped:], compiled)
+        self._loop = outer
         return []
 
     def _add_node(self, op: Any, inputs: list[str | None], compiled: bool) -> list[str | None]:
@@ -93,6 +99,8 @@ class _Flattener:
         node["outputs"] = [
             _describe_output(t, signature.path(i) if signature else []) for i, t in enumerate(op.outputs)
         ]
+        if self._loop is not None:
+            node["loop"] = self._loop
         if op.type == "Const":
             node["constant"] = constant_of(op.outputs[0])
         elif signature is not None and None not in inputs:
@@ -111,7 +119,8 @@ class _Flattener:
 def describe_function(function: Any) -> dict[str, Any]:
     flattener = _Flattener()
     flattener.add_function(function, flattener.add_feeds(function.graph.inputs), False)
-    return {"nodes": flattener.nodes}
+    # Under a tape, a copy of the function runs that also returns what its gradient needs.
+    return {"nodes": flattener.nodes, "is_taped": function.name.startswith(b"__forward_")}
 
 
 def describe_session_run(graph: Any, wanted: Sequence[Any], fed: Sequence[Any]) -> dict[str, Any]:

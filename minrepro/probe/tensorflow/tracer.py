@@ -15,6 +15,8 @@ import tensorflow as tf
 
 from ..frames import unseen_in_tracebacks
 from ..journal import Journal
+from ..locations import frames_of
+from ..marks import is_from_a_call
 from ..memory import describe_when_short
 from ..patching import patch
 from ..profile import Profile
@@ -174,6 +176,18 @@ class Tracer:
         attributes = {key: keywords.get(key) for key, kind in signature.attributes.items() if "func" not in kind}
         return self.recorder.begin_op(signature, inputs, attributes, "trace")
 
+    def note_missing_gradient(self, error: BaseException) -> None:
+        """Record the op whose gradient a tape has failed to find or to call. No op was running then."""
+        frames = (frame for frame, _ in frames_of(error.__traceback__) if frame.f_code.co_name == "_gradient_function")
+        frame = None if is_from_a_call(error) else next(frames, None)
+        if frame is not None and isinstance(error, Exception):
+            scope, outer = frame.f_locals, self.thread.phase
+            self.thread.phase = "backward"
+            begun = self._quietly(self.slow_op, None, None, scope["op_name"], scope["inputs"], scope["attr_tuple"])
+            self.thread.phase = outer
+            if begun is not None:
+                self.journal.raised(begun.serial, error)
+
     def function_call(self, function: Any, *args: Any) -> Any:
         if not tf.executing_eagerly():
             return None  # it becomes a node of the graph that is being traced
@@ -241,6 +255,6 @@ def install(journal: Journal) -> None:
         _inspect_functions(tracer)
     with journal.guarded():
         _hide_from_graphs()
-    journal.on_error.append(tracer.recorder.note_peak)
+    journal.on_error += [tracer.note_missing_gradient, tracer.recorder.note_peak]
     describe_when_short(journal, tracer.recorder.describe_memory)
     _wrap(journal, "pywrap_tfe", "TFE_Py_TapeGradient", tracer.in_backward_phase, "the phases of gradient ops")

@@ -11,7 +11,7 @@ import torch
 from ..locations import format_line, is_users
 from ..protocol import RegionDescription, TensorDescription
 from .lists import Listed, blanking_for
-from .signatures import bind, target_of
+from .signatures import bind, is_importable, target_of
 from .tensors import constant
 
 _FLEX = "torch.nn.attention.flex_attention"
@@ -159,7 +159,7 @@ class Encoder:
             if getattr(node.target, "__module__", None) == "_operator" and len(written) == 2:
                 function, written = reflected, written[::-1]
         target = function and target_of(function)
-        if not target:
+        if not target or not is_importable(target):
             return None
         args, kwargs = torch.fx.node.map_arg((written, node.kwargs), lambda each: _number(example_of(each)))
         blanking = blanking_for(target)

@@ -18,7 +18,7 @@ from . import contexts, settings, transforms
 from .gpu import GpuInUse
 from .lists import Arguments, Blanking, blanking_for
 from .memory import MemoryUse
-from .signatures import bind, target_of
+from .signatures import bind, is_importable, target_of
 from .tensors import Decoder, TensorKey, describe_tensor, key_of, making, raw_values, tensor_key, tensors_in
 
 _QUERIES = re.compile(
@@ -185,7 +185,7 @@ class Recorder:
                 "target": callee.target,
                 "args": bind(function, args, kwargs, [decoder.decode(item) for item in keys]),
                 "operands": decoder.operands,
-                "replayable": decoder.replayable and not callee.is_node,
+                "replayable": decoder.replayable and not callee.is_node and is_importable(callee.target),
                 "regions": _describe_regions(regions),
                 "location": format_line(line),
                 "settings": settings.changed(flags or settings.snapshot()),

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from typing import Any, NamedTuple, Sequence
 
 import torch
 
+from ..layout import TORCH_NAMESPACES
+from ..locations import installed_package
 from ..protocol import ArgumentDescription
 from .lists import Listed
 from .tensors import constant
@@ -76,6 +79,13 @@ def target_of(function: Any) -> str | None:
         if name and hasattr(namespace, name):
             return f"{prefix}.{name}"
     return None
+
+
+def is_importable(target: str) -> bool:
+    """Return whether a script can reach this function. It gets a custom op by importing the library of that name."""
+    namespace = target.split(".")[2] if target.startswith("torch.ops.") else "aten"
+    file = getattr(sys.modules.get(namespace), "__file__", None)
+    return namespace in TORCH_NAMESPACES or installed_package(file or "") is not None
 
 
 def _of_schema(schema: Any, keep_self: bool) -> list[Parameter]:
