@@ -8,7 +8,7 @@ from minrepro.frameworks.base import Framework
 from minrepro.model.program import Program
 from minrepro.trials.outcome import Outcome
 
-_OF_THE_TEXT = ("NameError", "UnboundLocalError", "SyntaxError", "IndentationError")
+_OF_THE_TEXT = re.compile(r"NameError: name '|UnboundLocalError|SyntaxError|IndentationError")
 _OF_A_DTYPE = re.compile(r"TypeError|not implemented for|dtype")
 _ASSIGNMENT = re.compile(r"^ {4}(\w+ = .*)$", re.MULTILINE)  # as a traceback quotes it
 
@@ -18,7 +18,7 @@ def is_ill_written(case: Program, outcome: Outcome, framework: Framework) -> boo
     if not outcome.failures or any(map(framework.holds_users_code, case.calls)):
         return False
     failure = outcome.failures[0]
-    if failure.type in _OF_THE_TEXT:
+    if _OF_THE_TEXT.match(failure.title):
         return failure.location is not None
     if not _OF_A_DTYPE.search(failure.title):
         return False

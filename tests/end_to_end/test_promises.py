@@ -8,11 +8,15 @@ import pytest
 from helpers import FIXTURES, Finished, python
 
 from minrepro.commands.reduce import safe_guesses
+from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.vetting import vetted
 from minrepro.model import archive, codec
+from minrepro.model.budget import Budget
 from minrepro.model.migration import migrated
 from minrepro.model.recording import Recording
 from minrepro.model.report import Report
+from minrepro.trials.outcome import Isolation
 
 FOLDERS = FIXTURES / "folders"
 RECORDINGS = [*sorted(FIXTURES.glob("recordings/v1-*.minrepro")), *sorted(FOLDERS.glob("*/.resume/recording.minrepro"))]
@@ -45,6 +49,15 @@ def test_the_best_program_of_a_version_1_folder_opens_whole(name, tmp_path):
     path = FOLDERS / name / ".resume/best.minrepro"
     archive.write(tmp_path / "again.minrepro", archive.read(path, ProgramGuess))
     assert is_within(stored(path), stored(tmp_path / "again.minrepro"))
+
+
+@pytest.mark.parametrize(("name", "error"), [("checkpoint", "different metadata"), ("ddp", "finished reduction")])
+def test_a_best_program_in_a_form_of_5ffb48e_still_fails(name, error, shared_runner):
+    torch = framework_named("torch")
+    stored = archive.read(FIXTURES / f"guesses/v1-5ffb48e-{name}.minrepro", ProgramGuess)
+    program, refused = vetted(torch, stored.program)
+    assert not refused
+    assert error in shared_runner.run(torch.render(program), Isolation.FORK, 120, Budget()).summary
 
 
 @pytest.mark.parametrize("path", sorted(FOLDERS.glob("*/report.json")), ids=lambda path: path.parent.name)

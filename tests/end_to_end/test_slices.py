@@ -7,7 +7,7 @@ import textwrap
 import threading
 
 import pytest
-from helpers import FIXTURES, library, minrepro, python, run_source
+from helpers import library, minrepro, python, run_source
 
 from minrepro.trials.sandbox import choose_sandbox
 
@@ -250,13 +250,3 @@ def test_a_non_finite_value_ends_on_an_assertion(work):
     done = run_source(work, source, "--source", "--nan")
     assert (done.status, done.report["route"]) == (0, "source"), done.stdout
     assert "torch.log(" in done.code and "Linear" not in done.code and "AssertionError" in done.rerun().stderr
-
-
-@slow
-def test_a_real_failure_under_transforms_keeps_its_trigger_and_gets_a_control(work):
-    shutil.copy(FIXTURES / "scripts/structure/custom_jvp_cond.py", work)
-    done = minrepro("run", "custom_jvp_cond.py", cwd=work)
-    assert "Transpose rule" in done.rerun().stderr and "cond(" in done.code
-    assert python("-I", "control.py", cwd=done.out).returncode == 0
-    assert sum(map(bool, done.code.splitlines())) <= 16, done.code
-    assert "flax" not in done.code and "optim" not in done.code

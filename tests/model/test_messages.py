@@ -14,6 +14,26 @@ from minrepro.model.messages import core_sentence, fatal_line, printable, unwrap
         ("invalid values: tensor([1.0e+00, 2.0e+00,\n  3.0e+00])", "invalid values: tensor([-1.])"),
         ("conv2d failed at 0x7f00 in /a/b/c.cpp", "conv1d failed at 0x1 in /d/e.cpp"),
         ('Graph execution error:\n\nDetected at node a/b\n  File "x"\n\nNo kernel\n\t [[{{node a}}]]', "No kernel"),
+        (
+            "No algorithm worked!  Error messages:\n  Profiling failure on CUDNN engine eng28{k2=3}: no",
+            "No algorithm worked!  Error messages:\n  Profiling failure on CUDNN engine eng0{}: no",
+        ),
+        (
+            "meshes differ. This error occurs at source:  train.py:7 (loss)",
+            "meshes differ. This error occurs at source:  repro.py:3 (<lambda>)",
+        ),
+        (
+            "No gradient defined for operation 'net/up/Resize' (op type: Resize)",
+            "No gradient defined for operation 'Resize' (op type: Resize)",
+        ),
+        (
+            "Cannot assign a device for operation net/Qr: no kernel",
+            "Cannot assign a device for operation Qr: no kernel",
+        ),
+        (
+            "Constraints violated (time)!\n  - You marked time as dynamic but your code specialized it to be a constant",
+            "Constraints violated (n)!\n  - You marked n as dynamic but your code specialized it to be a constant",
+        ),
     ],
 )
 def test_the_same_fault_in_other_words(first, second):
@@ -26,6 +46,14 @@ def test_the_same_fault_in_other_words(first, second):
         ("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED", "cuDNN error: CUDNN_STATUS_BAD_PARAM"),
         ("not implemented for float16", "not implemented for float32"),
         ("UNIMPLEMENTED: \nCan't lower it", "UNIMPLEMENTED: \nNo such type"),
+        (
+            "Autotuning failed for HLO: %c = f32[2] custom-call(x) with error: No valid config found",
+            "Autotuning failed for HLO: %c = f32[2] custom-call(x) with error: Out of memory",
+        ),
+        (
+            "Constraints violated (n)!\n  - Your code specialized it to be a constant",
+            "Constraints violated (n)!\n  - Not all values of n in the specified range satisfy the guard",
+        ),
     ],
 )
 def test_different_faults(first, second):

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from minrepro.frameworks.writer import number_text
 from minrepro.model.tensor import Tensor
 
 _RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")
-
-
-def _dtype(tensor: Tensor) -> str:
-    """The floats of one byte have no constant in `tf`."""
-    return f'"{tensor.dtype}"' if tensor.dtype.startswith("float8") else f"tf.{tensor.dtype}"
 
 
 def _random(tensor: Tensor) -> str:
@@ -22,14 +19,16 @@ def _random(tensor: Tensor) -> str:
     else:
         scale = f", {'stddev' if values.kind == 'normal' else 'maxval'}={number_text(values.number)}"
         text = f"tf.random.{values.kind}({shape}{scale if values.number != 1 else ''}{options})"
-    return text if dtype == tensor.dtype else f"tf.cast({text}, {_dtype(tensor)})"
+    return text if dtype == tensor.dtype else f"tf.cast({text}, tf.{tensor.dtype})"
 
 
 def standalone(tensor: Tensor, data: str | None) -> str:
+    if tensor.dtype.startswith("float8"):  # only a cast makes these, and `tf` has no constant for them
+        return f'tf.cast({standalone(replace(tensor, dtype="float32"), data)}, "{tensor.dtype}")'
     shape, values = list(tensor.shape), tensor.values
-    dtype = "" if tensor.dtype == "float32" else f", {_dtype(tensor)}"
+    dtype = "" if tensor.dtype == "float32" else f", tf.{tensor.dtype}"
     if data is not None:
-        return f"tf.constant({data}, {_dtype(tensor)})"
+        return f"tf.constant({data}, tf.{tensor.dtype})"
     if values.is_random:
         return _random(tensor)
     if values.kind != "constant":

@@ -24,7 +24,7 @@ from .tensors import Decoder, TensorKey, describe_tensor, key_of, making, raw_va
 _QUERIES = re.compile(
     r"\.(size|dim|ndimension|numel|nelement|stride|storage_offset|data_ptr|element_size|is_\w+|_is_\w+|get_device"
     r"|untyped_storage|_typed_storage|storage|register_\w+|has_names|result_type|record_stream|share_memory_"
-    r"|__(len|hash|repr|format|dir|iter|deepcopy|reduce_ex|setstate|dlpack\w*)__|_has_\w+|sym_\w+)$"
+    r"|__(len|hash|repr|format|dir|iter|deepcopy|reduce_ex|setstate|dlpack\w*)__|_has_\w+|sym_\w+|_parse_to)$"
     r"|^torch\.(_C\.(?!_nn)|ops\.(profiler|prim|_?c10d\w*)\.|device$|set_|get_|manual_seed)"
 )
 # Reading every flag costs as much as recording a call, so only the ops that look at them pay on each call.
