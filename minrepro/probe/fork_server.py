@@ -182,9 +182,11 @@ def _fork_worker(channel: socket.socket, kind: bytes, inherited: list[socket.soc
 
 
 def _load_compiler(trial: Any, for_gpu: bool) -> None:
+    gc.disable()
     with contextlib.suppress(Exception):  # only PyTorch has this, and not each of its releases all that it uses
         trial.load_compiler(for_gpu)
     gc.freeze()
+    gc.enable()
 
 
 def _reap(workers: dict[int, socket.socket]) -> None:
@@ -201,12 +203,14 @@ def main(arguments: list[str]) -> None:
     options: ServerOptions = json.loads(arguments[0])
     die_with(options["controller"] or os.getppid())
     control = socket.socket(fileno=options["control"])
+    gc.disable()  # collections take up to a third of a framework's import, and find next to nothing
     trial = importlib.import_module(f".{options['framework']}.trial", __package__) if options["framework"] else None
     for name in options["preload"]:
         with contextlib.suppress(Exception):  # the script's own import will say what is wrong
             importlib.import_module(name)
     warnings.filterwarnings("ignore", message=r".*\bfork\(\)")
     gc.freeze()  # a collection in a worker would otherwise copy every page of the parent
+    gc.enable()
     wakeup, notifier = socket.socketpair()
     notifier.setblocking(False)
     signal.set_wakeup_fd(notifier.fileno())
