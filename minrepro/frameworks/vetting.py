@@ -6,6 +6,7 @@ Each framework's `operations.txt` lists the names of its tensor operations. What
 from __future__ import annotations
 
 import functools
+import math
 import re
 from collections.abc import Collection
 from dataclasses import replace
@@ -21,6 +22,7 @@ from minrepro.probe.layout import is_behaviour_variable
 
 KERNELS = "<kernels>"  # among the admitted libraries, this stands for the user's own Triton kernels
 MAX_TENSOR_BYTES = 1 << 40
+_MAX_MESH = 1 << 20
 _DTYPE = r"bool_?|q?u?int\d+|b?float\d+(_e\dm\d\w{0,8})?|complex\d+|half|double"
 _SYMBOL = re.compile(
     rf"Ellipsis|(torch|jnp|tf)\.({_DTYPE})|torch\.(\w+_format|channels_last(_3d)?|strided|sparse_[a-z]{{3}})"
@@ -80,6 +82,8 @@ def vetted(framework: Framework, program: Program, libraries: Collection[str] = 
     for tensor in program.inputs.values():  # a result may be larger, where memory has run out
         if max(tensor.elements, tensor.storage_elements) * tensor.item_bytes > MAX_TENSOR_BYTES:
             raise ValueError(f"a tensor takes more than {MAX_TENSOR_BYTES >> 40} TiB")
+        if math.prod(placement.ranks for placement in tensor.placements) > _MAX_MESH:
+            raise ValueError(f"a mesh has more than {_MAX_MESH} ranks")
     if not 0 <= program.world_size <= MAX_WORLD_SIZE:
         raise ValueError(f"it would start more than {MAX_WORLD_SIZE} ranks")
     odd = {name for name, tensor in program.tensors.items() if not re.fullmatch(_DTYPE, tensor.dtype)}

@@ -7,7 +7,7 @@ import math
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,6 +75,14 @@ class Values:
         return self.kind in ("normal", "uniform")
 
 
+class Placement(NamedTuple):
+    """How a tensor lies along one axis of a mesh."""
+
+    ranks: int
+    kind: Literal["Shard", "Replicate", "Partial"]
+    axis: int = 0  # of the tensor, if it is sharded
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Describes a tensor well enough for a script to make one like it."""
@@ -91,6 +99,7 @@ class Tensor:
     form: str = "dense"  # or a framework's word for what else it is: a sparse layout, a variable
     dynamic: tuple[int, ...] = ()  # the axes whose sizes a compiler leaves open
     levels: tuple[int, ...] = ()  # the numbers of the regions whose transforms follow it, where that is known
+    placements: tuple[Placement, ...] = ()  # on each axis of a mesh, if this is one rank's part of a larger tensor
 
     def __post_init__(self) -> None:
         words = (self.dtype, self.device, self.form)

@@ -12,7 +12,7 @@ from minrepro.model import literals
 from minrepro.model.errors import ProtocolError
 from minrepro.model.literals import Value
 from minrepro.model.program import Arg, Call, Region
-from minrepro.model.tensor import Tensor
+from minrepro.model.tensor import Placement, Tensor
 from minrepro.probe.protocol import CallDescription, TensorDescription
 
 T = TypeVar("T")
@@ -57,6 +57,7 @@ def read_tensor(data: TensorDescription) -> Tensor:
         form=data.get("form", "dense"),
         dynamic=tuple(data.get("dynamic", ())),
         levels=tuple(data.get("levels", ())),
+        placements=msgspec.convert(data.get("placements", ()), tuple[Placement, ...]),
     )
 
 

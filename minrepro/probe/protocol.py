@@ -97,6 +97,7 @@ class TensorDescription(_Array, total=False):
     form: str
     dynamic: list[int]
     levels: list[int]
+    placements: list[Any]  # for each axis of a mesh: its size, the kind of placement, and the axis that is sharded
     path: list[int]  # for a result, its place in what the call returned
 
 

@@ -55,6 +55,17 @@ CONTEXTS = {
         """,
         [".to_sparse()", "torch.optim.Adam([w])"],
     ),
+    "torch: a DTensor of two ranks": (
+        """
+        import torch, torch.distributed as dist
+        from torch.distributed.tensor import Shard, distribute_tensor
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+        weight = distribute_tensor(torch.ones(8, 6), dist.init_device_mesh("cpu", (2,)), [Shard(0)])
+        torch.zeros(8, 6).lerp_(weight * 2, 0.01)
+        """,
+        ["DTensor.from_local(", "world_size=1", ".lerp_("],
+    ),
     "jax: a branch in a custom rule": (STRUCTURE / "custom_jvp_cond.py", ["jax.custom_jvp(", "lax.cond(y", "jax.vmap("]),
     "jax: a collective without a gradient": (
         MESH + """

@@ -15,6 +15,7 @@ from minrepro.frameworks.torch import (
     calls,
     compiled,
     domains,
+    dtensors,
     guesses,
     indices,
     kernels,
@@ -141,6 +142,8 @@ class Torch(Framework):
 
     def shape_only(self, program: Program) -> Script | None:
         if program.world_size or any(map(kernels.is_launch, program.calls)):
+            return None
+        if dtensors.has_dtensors(program):
             return None
         plain = _plain(program)
         meta = plain.with_calls(call for call in plain.calls if not call.sink)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import family_of, is_heavy
-from minrepro.frameworks.torch import compiled, kernels, optimizers, wrappers
+from minrepro.frameworks.torch import compiled, dtensors, kernels, optimizers, wrappers
 from minrepro.frameworks.torch.aliases import with_shared_memory
 from minrepro.frameworks.torch.calls import RNN_MODULES, writes_in_place
 from minrepro.frameworks.torch.lift import backward_call, normalised, public
@@ -90,8 +90,8 @@ class Guesser:
         return self._outermost(parent) if parent else event
 
     def _link(self, events: Sequence[Event], lift: bool = True) -> Program:
-        """Return the calls outside any `torch.func` transform. Most failures need none."""
-        program = self._link_in_transforms(events, lift)
+        """Return the calls on plain tensors, outside any `torch.func` transform. Most failures need no more."""
+        program = dtensors.as_local(self._link_in_transforms(events, lift))
         return program.without_regions(*transforms_in(program))
 
     def _link_in_transforms(self, events: Sequence[Event], lift: bool = True) -> Program:
@@ -157,7 +157,7 @@ class Guesser:
             yield self._link([_with_result(event)], lift=False)
 
     def _in_transforms(self, event: Event) -> Iterator[ProgramGuess]:
-        """Yield the call under its transforms. Where a gradient has failed, one of those takes it."""
+        """Yield the call under its transforms, or on its DTensors. A gradient that has failed is taken too."""
         is_written = event.node < 0 or _is_written(event)
         for call in [event] if is_written else filter(_is_written, self._forward_of(event)):
             feeding = replay.feeding(self._top, call, _FEEDING_CALLS)[:-1]
@@ -166,6 +166,11 @@ class Guesser:
                 program = self._link_in_transforms([*before, _with_result(call)])
                 if call.replayable and transforms_in(program):
                     yield Guess(f"{description}, under its transforms", program, family_of(program.calls[-1]))
+                elif call.replayable and dtensors.has_dtensors(program):
+                    forms = [program] if is_written else self._with_backward(program, event.node)
+                    yield from (
+                        Guess(f"{description}, on DTensors", each, family_of(program.calls[-1])) for each in forms
+                    )
 
     def _earlier(self, family: str, before: int, in_backward: bool) -> list[Program]:
         """Return the distinct calls of a family that came before, each as it would stand alone."""

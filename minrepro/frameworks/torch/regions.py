@@ -35,7 +35,7 @@ TRANSFORMS = Transforms(
 )
 # The calls inside these have the shapes that they have without them, and nothing can be observed there.
 OPAQUE = ("compile", "checkpoint", "ddp", "cuda_graph", "stream", "repeat", export.KIND, *TRANSFORMS.by_kind)
-_GROUP_OF_ONE = 'dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)'
+GROUP_OF_ONE = 'dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)'
 
 
 def with_options(program: Program, kind: str, **options: Value) -> Program:
@@ -98,7 +98,7 @@ def _data_parallel(writer: Writer, region: Region, body: Body) -> str:
     weights += [writer.text[name] for name in region.operands if writer.text[name] not in weights]
     others = [name for name in body.parameters if name not in inputs]
     setup, module, model = writer.definitions, writer.new_name("net"), writer.new_name("model")
-    setup += [] if _GROUP_OF_ONE in setup else [_GROUP_OF_ONE]
+    setup += [] if GROUP_OF_ONE in setup else [GROUP_OF_ONE]
     function = writer.function([*others, *weights], body.lines, body.returned, setup)
     function = function if function.isidentifier() else f"({function})"
     setup += [

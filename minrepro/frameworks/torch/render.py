@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from minrepro.frameworks.torch import export, kernels, optimizers, ranks, regions, tensors
+from minrepro.frameworks.torch import dtensors, export, kernels, optimizers, ranks, regions, tensors
 from minrepro.frameworks.torch.calls import (
     BACKWARD,
     FLEX,
@@ -42,6 +42,7 @@ class TorchWriter(Writer):
         (r"F\.", "import torch.nn.functional as F"),
         *((rf"{name}\(", f"from {FLEX} import {name}") for name in ("create_block_mask", "flex_attention")),
         *((rf"{name}\(", f"from torch.utils.checkpoint import {name}") for name in _OF_CHECKPOINTS),
+        *dtensors.IMPORTS,
     )
     all_finite = "{}.isfinite().all()"
     any_nan = "{}.isnan().any()"
@@ -56,7 +57,8 @@ class TorchWriter(Writer):
         if tensor.like is not None and tensor.like in self.text:
             return tensors.following(tensor, self.text[tensor.like], self._device_variable, default_dtype(self.program))
         data = self.data(tensor, name)
-        return tensors.standalone(tensor, data, self._device_variable, default_dtype(self.program))
+        local = tensors.standalone(tensor, data, self._device_variable, default_dtype(self.program))
+        return dtensors.distributed(local, tensor, self.program) if tensor.placements else local
 
     def call(self, call: Call) -> str:
         if call.target == BACKWARD:
@@ -164,7 +166,7 @@ class TorchWriter(Writer):
         return ["torch.manual_seed(0)"] if is_random or (program.check and program.check.of_gradient) else []
 
     def setting_lines(self) -> list[str]:
-        return setting_lines(self.program, self.literal)
+        return [*setting_lines(self.program, self.literal), *dtensors.setup_lines(self.program)]
 
     def _work(self, keeps_result: bool) -> list[str]:
         program = self.program

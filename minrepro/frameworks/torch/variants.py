@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.families import binding_of, family_of, is_heavy
-from minrepro.frameworks.torch import export
+from minrepro.frameworks.torch import dtensors, export
 from minrepro.frameworks.torch.ops.attention import BACKENDS
 from minrepro.frameworks.torch.regions import with_options
 from minrepro.frameworks.torch.tensors import MEMORY_FORMATS
@@ -28,6 +28,7 @@ def _operands(program: Program) -> dict[str, Tensor]:
 
 _AROUND_CALLS = [
     without_region("compile", name="without torch.compile", advice="leave this part out of torch.compile"),
+    dtensors.ON_PLAIN_TENSORS,
     export.FIXED_SIZES,
     without_region(
         export.KIND, name="without torch.export", advice="run this part without an export", is_same_call=False

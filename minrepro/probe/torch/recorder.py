@@ -19,7 +19,17 @@ from .gpu import GpuInUse
 from .lists import Arguments, Blanking, blanking_for
 from .memory import MemoryUse
 from .signatures import bind, is_importable, target_of
-from .tensors import Decoder, TensorKey, describe_tensor, key_of, making, raw_values, tensor_key, tensors_in
+from .tensors import (
+    Decoder,
+    TensorKey,
+    describe_tensor,
+    key_of,
+    local_tensor,
+    making,
+    raw_values,
+    tensor_key,
+    tensors_in,
+)
 
 _QUERIES = re.compile(
     r"\.(size|dim|ndimension|numel|nelement|stride|storage_offset|data_ptr|element_size|is_\w+|_is_\w+|get_device"
@@ -249,4 +259,4 @@ class Recorder:
                 except RuntimeError:  # reading it may be the very thing that has failed
                     continue
                 if values is not None:
-                    self.journal.keep_values(f"{serial}.{index}", values[0], tensor.shape, values[1])
+                    self.journal.keep_values(f"{serial}.{index}", values[0], local_tensor(tensor).shape, values[1])

@@ -32,7 +32,7 @@ making: list[Any] = [None]  # the template of the call whose results are being d
 
 
 class TensorKey(tuple):  # type: ignore[type-arg]
-    """(shape, strides, start, misalignment in bytes, dtype, device, requires_grad, leaf, layout, *levels)"""
+    """(shape, strides, start, misalignment, dtype, device, requires_grad, leaf, layout, *levels or placements)"""
 
     __slots__ = ()
 
@@ -105,6 +105,15 @@ def local_tensor(tensor: Any) -> Any:
     return tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
 
 
+def _placements(tensor: Any) -> tuple[tuple[int, str, int], ...]:
+    """Return for each axis of a DTensor's mesh its size, how the tensor lies along it, and the axis that is sharded."""
+    if type(tensor).__name__ != "DTensor":
+        return ()
+    kinds = ["Shard" if hasattr(each, "dim") else type(each).__name__ for each in tensor.placements]
+    kinds = [kind if kind in ("Shard", "Replicate") else "Partial" for kind in kinds]
+    return tuple(zip(tensor.device_mesh.shape, kinds, (getattr(each, "dim", 0) for each in tensor.placements)))
+
+
 def _is_leaf(tensor: Any) -> bool:
     try:
         return bool(tensor.is_leaf)
@@ -122,14 +131,15 @@ def tensor_key(tensor: Any, storages: list[int]) -> Hashable:
 def _tensor_key(tensor: Any, storages: list[int]) -> Hashable:
     grad = tensor.requires_grad
     leaf = not grad or _is_leaf(tensor)
+    placements: tuple[Any, ...] = ()
     if type(tensor) not in _PLAIN:
-        tensor = local_tensor(tensor)
+        placements, tensor = _placements(tensor), local_tensor(tensor)
     if type(tensor) in _PLAIN and tensor.layout is _strided:
         try:
             misalignment = 0 if tensor.is_meta else tensor.data_ptr() & 15  # a fake tensor's would warn
             place = (tensor.shape, tensor.stride(), tensor.storage_offset(), misalignment)
             storages.append(_storage_serial(tensor))
-            return TensorKey((*place, tensor.dtype, tensor.device, grad, leaf, _strided))
+            return TensorKey((*place, tensor.dtype, tensor.device, grad, leaf, _strided, *placements))
         except (RuntimeError, NotImplementedError):  # nested, or wrapped by vmap or grad
             pass
     if tensor.is_nested or not all(type(size) is int for size in tensor.shape):
@@ -169,7 +179,7 @@ def key_of(value: Any, storages: list[int], floats: list[float]) -> Hashable:
 
 
 def describe_tensor(key: TensorKey) -> TensorDescription:
-    shape, strides, start, misalignment, dtype, device, grad, leaf, layout, *levels = key
+    shape, strides, start, misalignment, dtype, device, grad, leaf, layout, *more = key
     description: TensorDescription = {
         "shape": list(shape),
         "strides": None if strides is None else list(strides),
@@ -181,8 +191,10 @@ def describe_tensor(key: TensorKey) -> TensorDescription:
         "leaf": leaf,
         "form": "dense" if layout is _strided else str(layout).rpartition(".")[2].strip("_"),
     }
-    if levels:
-        description["levels"] = levels
+    if more and isinstance(more[0], tuple):
+        description["placements"] = more
+    elif more:
+        description["levels"] = more
     return description
 
 

@@ -30,6 +30,7 @@ def _oddities(tensor: Tensor) -> int:
         tensor.device != "cpu",
         tensor.form != "dense",
         len(tensor.dynamic),
+        sum(placement.ranks for placement in tensor.placements),
     )
     return sum(flags) + _VALUE_RANKS[tensor.values.kind]
 

@@ -30,9 +30,15 @@ def _without_gaps(tensor: Tensor) -> Tensor:
     return replace(tensor, strides=tensor.strides and restrided(tensor.shape, tensor.strides, tensor.shape, False))
 
 
+def _on_one_rank(tensor: Tensor) -> Tensor:
+    return replace(tensor, placements=tuple(placement._replace(ranks=1) for placement in tensor.placements))
+
+
 def reset_layouts(problem: ProgramProblem) -> None:
     change_inputs(problem, lambda tensor: replace(tensor, strides=None, offset=0, leaf=True, form="dense"))
     change_inputs(problem, lambda tensor: replace(tensor, dynamic=()))
+    change_inputs(problem, lambda tensor: replace(tensor, placements=()))
+    change_inputs(problem, _on_one_rank)
     change_inputs(problem, lambda tensor: replace(tensor, leaf=True))
     change_inputs(problem, lambda tensor: replace(tensor, offset=0))
     change_inputs(problem, lambda tensor: replace(tensor, strides=None))
