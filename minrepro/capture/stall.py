@@ -21,6 +21,7 @@ from minrepro.trials.activity import Activity, family_of
 
 _LOOK_INTERVAL_S = 0.5
 _SILENT_BEFORE_CTRL_C_S = 3.0
+_CONFIRMING_LOOKS = 4  # a loop may be on the same line twice by chance
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class StallWatch:
         self._activity = Activity(pid)
         self._heads: dict[Path, bytes] = {}
         self._looked_at = self._silent_since = self._judged_at = time.monotonic()
-        self._main_stacks: dict[int, Stack] = {}  # at the last look
+        self._stuck_at: dict[int, Stack] | None = None  # the main threads' stacks at the last look, if that had no hope
         self._told: set[str] = set()
         self._was_stopped = False
 
@@ -106,24 +107,28 @@ class StallWatch:
         busy = [process for process in processes if (process.folder / layout.RING).exists()]
         return [process for process in busy if process.parent not in {other.pid for other in busy}]
 
-    def _has_moved(self, workers: Sequence[Process], stacks: Mapping[int, Sequence[Stack]]) -> bool:
-        """Return whether a main thread is elsewhere than at the last look, and remember where each is.
+    def _stands_still(self, workers: Sequence[Process], stacks: Mapping[int, Sequence[Stack]]) -> bool:
+        """Return whether the job is stuck where it was stuck at the last look, and remember this one.
 
-        One stack cannot tell a wait inside a framework from plain work there, such as a long import.
+        One look cannot tell a wait inside a framework from plain work there, such as a long import. It may also fall
+        between a helper's answer and the moment that wakes the job.
         """
-        before = self._main_stacks
-        self._main_stacks = {process.pid: stacks[process.pid][0] for process in workers if process.pid in stacks}
-        return self._main_stacks != before
+        before = self._stuck_at
+        has_hope = any(True for process in workers for _ in _hopes(process, stacks, is_idle=True))
+        places = {process.pid: stacks[process.pid][0] for process in workers if process.pid in stacks}
+        self._stuck_at = None if has_hope else places
+        return before is not None and before == self._stuck_at
 
     def _judge(self, limit: float, is_idle: bool) -> Stall | None:
         living = self._living()
         workers, stacks = self._workers(living), stacks_of(living)
-        has_moved = self._has_moved(workers, stacks)
+        stands_still = self._stands_still(workers, stacks)
         seconds = time.monotonic() - self._silent_since
         if seconds < limit:
             return None
         hope = next((stack for process in workers for stack in _hopes(process, stacks, is_idle)), None)
-        if workers and hope is None and not has_moved and _heads(self._journal) == self._heads:
+        further_looks = (self._stands_still(workers, stacks_of(living)) for _ in range(_CONFIRMING_LOOKS))
+        if workers and stands_still and hope is None and all(further_looks) and _heads(self._journal) == self._heads:
             return Stall(seconds, ranks_of(workers, stacks), workers[0])
         place = next((frame.location for frame in reversed(hope or ()) if frame.is_users), None)
         if place is not None and is_idle and place not in self._told:

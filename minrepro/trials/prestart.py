@@ -24,9 +24,12 @@ from minrepro.trials.pool import ParentKey, WorkerPool
 
 _JOBS_WITH_ROOM_TO_SPARE = 8  # jobs are limited by free device memory
 # The script gets a namespace of its own, so it must still import all that it uses. Once its traceback is printed, the
-# second that the framework takes to shut down would tell nothing.
+# second that the framework takes to shut down would tell nothing. Collections during the import would only slow it.
 _IMPORT_AND_WAIT = """\
-import atexit, os, sys, {framework}
+import atexit, gc, os, sys
+gc.disable()
+import {framework}
+gc.freeze(), gc.enable()
 @atexit.register
 def end_after_traceback():
     if hasattr(sys, "last_value"):

@@ -25,7 +25,7 @@ STATEMENTS = {
     "jax_slow_scanned_blocks": ["with the loop unrolled"],
     "torch_ranks_ragged_gather": ["rank 1: all_gather(2 × float32[9, 24], float32[9, 24]) at train.py:27"],
     "torch_hang_uneven_shards": ["all_reduce of the gradients at train.py:43; rank 1: barrier() at train.py:49"],
-    "torch_codec": ["batch ≥ 2 (1 "],
+    "torch_codec": ["batch ≥ 2 (1 ", "mkldnn.enabled = False only changes the error", '"workarounds": []'],
     "tensorflow_textlines": ["TF_ENABLE_ONEDNN_OPTS=1"],
     "tensorflow_wavenet": ["TF_ENABLE_ONEDNN_OPTS=1"],
 }
@@ -98,6 +98,7 @@ def test_case(folder, tmp_path):
     issue = (done.out / "issue.md").read_text()
     assert done.code.strip() in issue and "cpu_feature_guard" not in issue
     assert all(text in json.dumps(report, ensure_ascii=False) for text in STATEMENTS.get(folder.name, ()))
+    assert all(need["text"] in issue and need["text"] in done.stdout for need in report["needs"][:1])
     if folder.parent.name == "gpu" and is_from_cudnn(report["failure"]["message"]):
         assert "cudnn" in (done.out / "cudnn_api.log").read_text().lower()
     wanted = {**case, "expect": case["repro_expect"], "exits_zero": False} if "repro_expect" in case else case

@@ -23,12 +23,17 @@ def test_a_random_bad_index_becomes_a_reliable_script(tmp_path):
 @pytest.mark.slow
 def test_a_kernel_that_fails_one_run_in_three(tmp_path):
     (site := tmp_path / "site-packages").mkdir()
+    # Fresh processes take turns of their own, so that three of them never all fail by chance.
     (site / "racy.py").write_text(
-        "import os, torch\n"
+        "import sys, torch\n"
+        "def turn():\n"
+        "    is_fresh = not any('minrepro' in name for name in sys.modules)\n"
+        "    with open(f'{__file__}.{is_fresh}', 'ab', buffering=0) as turns:\n"
+        "        return turns.write(b'.') and turns.tell()\n"
         "class Kernel(torch.autograd.Function):\n"
         "    @staticmethod\n"
         "    def forward(ctx, x):\n"
-        "        if x.numel() >= 4 and os.urandom(1)[0] % 3 == 0:\n"
+        "        if x.numel() >= 4 and turn() % 3 == 0:\n"
         "            raise RuntimeError('the kernel lost a race')\n"
         "        return x\n"
     )

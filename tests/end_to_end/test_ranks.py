@@ -91,6 +91,16 @@ def test_long_work_in_the_frameworks_own_python_is_no_hang(tmp_path):
     assert run_source(tmp_path, source, *HANG).report["verdict"] == "no-failure"
 
 
+def test_asking_for_the_stacks_does_not_end_a_job_that_is_shutting_down(tmp_path):
+    source = """
+        import ctypes, torch
+        torch.ones(1)
+        libc = ctypes.CDLL(None)
+        libc.__cxa_atexit(libc.usleep, 1_500_000, None), libc.__cxa_atexit(libc.usleep, 1_500_000, None)
+    """
+    assert run_source(tmp_path, source, *HANG).report["verdict"] == "no-failure"
+
+
 @slow
 def test_a_slow_loader_worker_is_no_hang(tmp_path):
     source = """

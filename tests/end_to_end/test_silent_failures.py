@@ -4,6 +4,11 @@ import pytest
 from helpers import FIXTURES, minrepro, needs_gpu, python, run_source, skip_without
 
 import minrepro as api
+from minrepro.commands.reduce import safe_guesses
+from minrepro.frameworks import framework_named
+from minrepro.model import archive
+from minrepro.model.recording import Recording
+from minrepro.symptoms import symptom_of
 
 slow = pytest.mark.slow
 EAGER = ("--compare", "eager")
@@ -27,13 +32,12 @@ SATURATED = """
 
 
 @slow
-@pytest.mark.parametrize("model", ["gpt", "vae", "experts", "convolutional"])
-def test_a_sound_compiled_model_is_no_failure_and_trains_the_same(model, tmp_path):
+def test_sound_compiled_models_are_no_failure_and_train_the_same(tmp_path):
     pytest.importorskip("torch")
     script = FIXTURES / "healthy/compiled_models.py"
-    done = minrepro("run", *EAGER, script, model, cwd=tmp_path)
-    assert done.report["verdict"] == "no-failure" and "agreed in 2 runs of a graph.\n" in done.stdout
-    assert done.stdout.startswith(python(script, model, cwd=tmp_path).stdout)
+    done = minrepro("run", *EAGER, script, "vae", "gpt", "experts", "convolutional", cwd=tmp_path)
+    assert done.report["verdict"] == "no-failure" and "agreed in 8 runs of a graph.\n" in done.stdout
+    assert done.stdout.startswith(python(script, "vae", cwd=tmp_path).stdout)  # it draws random numbers in its graph
 
 
 @slow
@@ -53,21 +57,30 @@ def test_a_sound_jax_step_in_bfloat16_is_no_failure(tmp_path):
     assert done.report["verdict"] == "no-failure" and "could not be run again" not in done.stdout
 
 
-@slow
-@pytest.mark.parametrize(
-    ("framework", "source", "word"),
-    [("torch", MISFUSED, "softmax"), ("tensorflow", SATURATED, "uint8")],
-    ids=["torch", "tensorflow"],
-)
-def test_a_wrong_graph_is_traced_reduced_and_checked(framework, source, word, tmp_path):
-    skip_without(framework)
-    (tmp_path / "train.py").write_text("if True:" + source)
-    minrepro("trace", *EAGER, "--with-values", "train.py", cwd=tmp_path, out="wrong.minrepro")
-    if not (tmp_path / "wrong.minrepro").exists():
+def traced_wrong_graph(source, folder):
+    (folder / "train.py").write_text("if True:" + source)
+    recorded = minrepro("trace", *EAGER, "--with-values", "train.py", cwd=folder, out="wrong.minrepro").out
+    if not recorded.exists():
         pytest.skip("this version does not show the bug")
-    done = minrepro("reduce", "wrong.minrepro", "--budget", "100s", cwd=tmp_path)
-    assert done.report["verdict"] == "reproduced" and word in done.code and "dropout" not in done.code, done.stdout
+    return recorded
+
+
+@slow
+def test_a_wrong_graph_is_traced_reduced_and_checked(tmp_path):
+    skip_without("tensorflow")
+    done = minrepro("reduce", traced_wrong_graph(SATURATED, tmp_path), "--budget", "100s", cwd=tmp_path)
+    assert done.report["verdict"] == "reproduced" and "uint8" in done.code, done.stdout
     assert python("-m", "minrepro", "check", "repro.py", cwd=done.out).returncode == 1
+
+
+@slow
+def test_a_wrong_graph_of_inductors_comes_with_a_shared_recording(tmp_path):
+    """The case torch_wrong_slots reduces this bug."""
+    recording = archive.read(traced_wrong_graph(MISFUSED, tmp_path), Recording)
+    [first, *_], refused = safe_guesses(recording, ())
+    script = framework_named("torch").render(first.program, symptom_of(recording.failure).check_lines).source
+    assert not refused and "softmax" in script
+    assert "AssertionError" in python("-c", script, cwd=tmp_path).stderr
 
 
 @slow

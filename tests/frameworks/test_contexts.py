@@ -124,7 +124,7 @@ jax.jit(jax.shard_map(inner, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), axi
         ["ResizeBicubic(", "tape2.gradient("],
     ),
 }  # fmt: skip
-QUICK = ("torch: an optimizer's own check", "jax: a public function that fails when it is compiled")
+QUICK = ("torch: an optimizer's own check", "jax: a public function that fails while it is traced")
 
 
 def recorded(source, folder, **options):

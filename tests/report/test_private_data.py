@@ -96,7 +96,8 @@ def test_planted_values_are_in_no_shareable_file(framework, tmp_path):
     # Of a loop that takes one number at a time, the last stays: it cannot be told from a setting.
     leaks = {route: found for route, found in by_route.items() if set(found) - {route * 100 + 52}}
     assert leaks == {}
-    assert minrepro("reduce", "crash.minrepro", out="again", cwd=tmp_path).report["verdict"] == "reproduced"
+    if framework != "tensorflow":  # whose start is slow, and whose shared recordings other tests reduce
+        assert minrepro("reduce", "crash.minrepro", out="again", cwd=tmp_path).report["verdict"] == "reproduced"
 
 
 MARKED = """
