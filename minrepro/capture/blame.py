@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import time
@@ -76,7 +77,11 @@ def _quoted_error(messages: list[str], processes: list[Process]) -> Blame | None
 
 
 def _of_exception(process: Process, ending: ErrorEnding, processes: list[Process]) -> Blame:
-    chain, ended = ending["chain"], ending["time"]
+    # A device that has died takes any fallback with it, so its error is never dealt with.
+    chain = list(
+        itertools.takewhile(lambda link: is_sticky(link["message"]) or not link["was_handled"], ending["chain"])
+    )
+    ended = ending["time"]
     errors = {error.serial: error for error in process.records.errors}
     for link in chain:
         if link["serial"] is not None and link["serial"] in errors:

@@ -272,8 +272,6 @@ class Investigation:
         else:
             tried = notes.nothing_reproduced(recording, found.tried, found.spared_neighbours)
             report = known.with_findings(*tried, next_step)
-            if recording.failure.type != "TypeError":  # any other may come from a kernel, whatever its words
-                return report
         cause = None if report.cause else no_op.cause_of(recording)
         return report.with_cause(cause) if cause else report
 

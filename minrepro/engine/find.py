@@ -81,6 +81,8 @@ def _try(guess: Guess[T], oracle: Oracle[T], is_over: threading.Event) -> tuple[
             break
         case = repaired
         outcome = oracle.run(case, Isolation.FORK)
+    if case is not guess.program and not oracle.shown(case, outcome):
+        return replace(guess, program=case, description=f"{guess.description}, less what could not run"), outcome
     return replace(guess, program=case), outcome
 
 

@@ -169,6 +169,8 @@ class Oracle(Generic[T]):
         """
         if self.original is None or case is self.original:
             return True
+        if self._has_lost_its_trigger(self.original, case):
+            return False
         twins = self.subject.twins(self.original)
         for twin in twins.values():
             seen = self.observation(twin(case))
@@ -178,6 +180,11 @@ class Oracle(Generic[T]):
                 return self._passes_as_a_small_case(case, twins.keys())
         return True
 
+    def _has_lost_its_trigger(self, original: T, case: T) -> bool:
+        """Return whether the original passes without some arguments, and the case fails without them all the same."""
+        omissions = self.subject.omissions(original, case)
+        return any(self.observation(omit(case)).same and self.observation(omit(original)).passed for omit in omissions)
+
     def _passes_as_a_small_case(self, case: T, known: Collection[str]) -> bool:
         """Ask the twins that come before all the `known` ones. The original was too large for those, as for the CPU."""
         twins = self.subject.twins(case)
@@ -185,7 +192,9 @@ class Oracle(Generic[T]):
         return any(self.observation(twins[name](case)).passed for name in better)
 
     def observation(self, case: T) -> Observation:
-        outcome = self.trials.recall(self.subject.render(case), self.evidence.isolation)
+        outcome = self.trials.remembered(self.subject.render(case))
+        if outcome is None or outcome.passed:
+            outcome = self.trials.recall(self.subject.awaited(case), self.evidence.isolation)
         same = self.shown(case, outcome) is not None
         is_known = not outcome.cut_off and (same or not is_out_of_memory(outcome.summary))
         return Observation(same, outcome.passed and not same, outcome.summary, is_known)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from minrepro.engine.trials import Trials
 from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.families import by_suspicion, family_of, likeliest_culprit
 from minrepro.model.failure import Failure
+from minrepro.model.literals import Ref
 from minrepro.model.messages import headline
 from minrepro.model.program import Call, Program
 from minrepro.model.report import Size
@@ -45,6 +47,19 @@ def _op_named_in(message: str, call: Call) -> str:
         if region.kind in _AROUND_A_CALL and re.search(rf"\b{region.kind}(_loop)?\b", message):
             return region.kind
     return family_of(call)
+
+
+def _is_same_site(call: Call, other: Call) -> bool:
+    return (call.target, call.location) == (other.target, other.location)
+
+
+def _options_of(call: Call) -> list[str]:
+    """Return the optional flags and tensors. A number mostly changes sizes, and other sizes can make up for it."""
+    return [arg.name for arg in call.args if arg.optional and arg.name and isinstance(arg.value, bool | Ref)]
+
+
+def _omitting(program: Program, site: Call, names: tuple[str, ...]) -> Program:
+    return program.with_calls(call.without(*names) if _is_same_site(call, site) else call for call in program.calls)
 
 
 class Programs(ProgramSubject):
@@ -97,6 +112,10 @@ class Programs(ProgramSubject):
     def screening(self, case: Program) -> Script:
         script = self.render(case)
         return _without_kernels(script) if self._first and self._first.fails_before_kernels else script
+
+    def awaited(self, case: Program) -> Script:
+        waits = {"synchronize": True, "wait": True} if case.on_gpu and not case.world_size else {}
+        return self.render(replace(case, settings={**case.settings, **waits}))
 
     def present(self, case: Program) -> Script:
         case = self._symptom.presented(case, self.framework)
@@ -151,6 +170,16 @@ class Programs(ProgramSubject):
         twins = [variant for variant in variants if variant.rewrite is not None]
         twins.sort(key=lambda twin: self.framework.builds_kernels(twin.applied(case)))  # uncompiled ones answer sooner
         return {twin.name: twin.applied for twin in twins}
+
+    def omissions(self, original: Program, case: Program) -> Iterator[Callable[[Program], Program]]:
+        """Each flag or optional tensor goes by itself, and then all those tensors, since some come in pairs."""
+        for call in case.calls if self._symptom.has_plain_call else ():
+            was = next((old for old in original.calls if _is_same_site(old, call)), call)
+            options = _options_of(was)
+            if not call.sink and any(call.get(name) is None for name in options):
+                tensors = tuple(name for name in options if isinstance(was.get(name), Ref))
+                for names in dict.fromkeys([*((name,) for name in options), *filter(None, [tensors])]):
+                    yield functools.partial(_omitting, site=call, names=names)
 
     def judged(self, case: Program, outcome: Outcome) -> Outcome | None:
         if is_ill_written(case, outcome, self.framework) and not self._symptom.shown_by(outcome):

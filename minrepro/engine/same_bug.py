@@ -24,6 +24,12 @@ def _has_same_collectives(first: Program, case: Program) -> bool:
     return stay_apart and counts.keys() == {call.target for call in first.calls}
 
 
+def _has_lost_an_argument(first: Program, case: Program) -> bool:
+    """Return whether a call lacks an argument that may be required. Python would refuse that in the same words."""
+    required = {call.target: sum(not arg.optional for arg in call.args) for call in first.calls}
+    return any(len(call.args) < required.get(call.target, 0) for call in case.calls if len(first.calls) == 1)
+
+
 def _departures_of_each_call(program: Program, framework: Framework) -> frozenset[Departure]:
     """Return the program's departures, with those that show only once a call's operands have become inputs."""
     found = set(framework.departures(program))
@@ -64,6 +70,8 @@ class FirstProgram:
         if self.checks_gradient and not case.ends_in_gradient:  # a wrong result is another bug than a wrong gradient
             return False
         if not self._symptom.admits(self.program, case):
+            return False
+        if self._symptom.failure.type == "TypeError" and _has_lost_an_argument(self.program, case):
             return False
         if case.world_size and not _has_same_collectives(self.program, case):
             return False

@@ -98,9 +98,12 @@ class Trials:
             self._has_reported_fault = True
             self.progress.notice(f"{OWN_FAULT} The search goes on without it. It ended with {outcome.summary}")
 
+    def remembered(self, script: Script) -> Outcome | None:
+        return self._outcomes.get(script.digest)
+
     def recall(self, script: Script, isolation: Isolation) -> Outcome:
         """Return how the script ended before, or run it. The explanation asks mostly about scripts that were tried."""
-        return self._outcomes.get(script.digest) or self.run(script, isolation, FULL_RUN_S)
+        return self.remembered(script) or self.run(script, isolation, FULL_RUN_S)
 
     def repeat(self, script: Script, isolation: Isolation, runs: int, budget: Budget | None = None) -> list[Outcome]:
         at_once = max(self.runner.jobs, _FEWEST_REPEATS_AT_ONCE)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from minrepro.engine.oracle import Observation, Oracle
 from minrepro.engine.programs import Programs
 from minrepro.explain.workarounds import Tried, try_twin
 from minrepro.frameworks.base import ProgramGuess
+from minrepro.frameworks.families import binding_of, family_of
+from minrepro.frameworks.usage_rules import first_breach
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.messages import is_sticky
 from minrepro.model.program import Program
 from minrepro.model.report import Cause
-from minrepro.model.wording import wording_of
+from minrepro.model.tensor import Values
+from minrepro.model.wording import is_from_compiler, wording_of
 from minrepro.reduce.program.axes import all_size_parameters
 from minrepro.symptoms.opinions import Opinions, SizeLimit
 
@@ -26,7 +29,7 @@ def _has_values(first: ProgramGuess) -> bool:
     return first.has_guessed_values or any(tensor.values.data for tensor in first.program.inputs.values())
 
 
-def _misuse(first: ProgramGuess, subject: Programs) -> str | None:
+def misuse_in(first: ProgramGuess, subject: Programs) -> str | None:
     """Return the first rule of the op that the user's call breaks. Values that were made up say nothing of theirs."""
     has_own_values = _has_values(first) and not first.has_guessed_values
     for departure in subject.framework.departures(first.program):
@@ -60,11 +63,13 @@ def _refuses(seen: Observation) -> bool:
     return seen.is_known and not seen.passed and wording_of(seen.summary).is_check
 
 
-def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, subject: Programs) -> str | None:
+def _rejection(
+    tried: Sequence[Tried], program: Program, first: ProgramGuess, subject: Programs, title: str
+) -> str | None:
     """Return a sentence on who else refuses the call: another back end, or the framework's own check."""
     # The quoted error may name a value, which is not the user's if it was guessed.
     call = "On guessed values, the call" if first.has_guessed_values else "The call"
-    for each in tried:
+    for each in tried if not is_from_compiler(title) else ():  # its error is never the reason of an uncompiled run
         if not each.variant.is_same_call or not each.large or each.large.same:
             continue
         if _refuses(each.small) and _refuses(each.large):
@@ -73,9 +78,31 @@ def _rejection(tried: Sequence[Tried], program: Program, first: ProgramGuess, su
             return f"{call} is refused {each.variant.name} too: {quoted}."
     # A whole step may trip a shape-only run on some other op, so the reduced call must be refused as well.
     outcomes = [subject.shape_only_run(case) for case in (program, first.program)]
-    if all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes):
+    is_refused = all(outcome and outcome.failures and wording_of(outcome.summary).is_check for outcome in outcomes)
+    if is_refused and not is_from_compiler(title):
         return "The framework's own check refuses the call before any kernel runs."
     return None
+
+
+def _is_valid_by_definition(first: Program, op: str | None, subject: Programs) -> bool:
+    """Return whether the op's family can read the user's call. `misuse_in` names the rules that it breaks."""
+    defined = [index for index, call in enumerate(first.calls) if binding_of(call) and family_of(call) == op]
+    return any(next(subject.framework.size_parameters(first, index), None) for index in defined)
+
+
+def _with_zeros(program: Program) -> Program:
+    return program.map_inputs(lambda tensor: replace(tensor, values=Values()))
+
+
+def _without_gradients(program: Program) -> Program:
+    plain = program.with_calls(call for call in program.calls if not call.sink)
+    plain = plain.without_regions(*(region for region in plain.regions if region.kind == "grad"))
+    return plain.map_inputs(lambda tensor: replace(tensor, requires_grad=False, leaf=True))
+
+
+def _passes(change: Callable[[Program], Program], program: Program, oracle: Oracle[Program]) -> bool:
+    changed = change(program)
+    return changed != program and bool(changed.calls) and oracle.observation(changed).passed
 
 
 def opinions_on(
@@ -86,11 +113,15 @@ def opinions_on(
     `tried` holds the workarounds. One pass of a flaky script would prove nothing, so it gets no further runs.
     """
     shapes = subject.shape_only_run(first.program)
+    failure = oracle.symptom.failure
+    op = subject.placed(program, failure).op
     opinions = Opinions(
         on_gpu=first.program.on_gpu,
-        op=subject.placed(program, oracle.symptom.failure).op,
+        op=op,
+        breach=first_breach(subject.framework.usage_rules(), program, failure.message),
+        is_valid_by_definition=_is_valid_by_definition(first.program, op, subject),
         in_gradient=program.ends_in_gradient,
-        misuse=_misuse(first, subject),
+        misuse=misuse_in(first, subject),
         has_valid_shapes=shapes is not None and shapes.passed,
     )
     if oracle.evidence.runs > 1:
@@ -103,7 +134,10 @@ def opinions_on(
         opinions,
         passes_as_is=next((twin.name for twin in working if twin.is_same_call), None),
         passes_changed=next((twin.name for twin in working if not twin.is_same_call), None),
-        rejection=_rejection([*on_cpu, *tried], program, first, subject),
+        passes_in_layout=next((twin.name for twin in working if twin.only_moves_data), None),
+        passes_on_other_values=wording_of(failure.title).is_check and _passes(_with_zeros, program, oracle),
+        passes_forward=not is_settled and _passes(_without_gradients, program, oracle),
+        rejection=_rejection([*on_cpu, *tried], program, first, subject, failure.title),
         fails_on_cpu=any(each.large is not None and each.large.same for each in on_cpu),
         size_limit=None if _has_values(first) or is_settled else _size_limit(program, subject, oracle),
     )

@@ -8,7 +8,7 @@ from minrepro.engine.oracle import Oracle
 from minrepro.engine.programs import Programs
 from minrepro.explain import notes
 from minrepro.explain.attachments import cudnn_logs, printed_files
-from minrepro.explain.cause import cause_of, own_kernel
+from minrepro.explain.cause import cause_of, misuse_in, own_kernel
 from minrepro.explain.condition.infer import find_condition
 from minrepro.explain.needs import find_needs, first_stage
 from minrepro.explain.own_call import own_call
@@ -117,12 +117,14 @@ class Explainer:
         needs = self._threads.start(self._needs)
         variables = self._threads.start(variables_at_fault, reduced, self._recording, framework, oracle)
         tried = self._twins()
+        # A lenient kernel accepts a call that breaks its op's rules, and returns nonsense.
+        helpful = [] if misuse_in(self._first, self._subject) else tried
         explanation = Explanation(
             self._cause(tried, variables.result()),
             findings=self._findings(tried),
             needs=needs.result(),
             files=tuple(files.result().items()),
-            workarounds=avoidances({}, tried),
+            workarounds=avoidances({}, helpful),
             is_about_op=variables.result() is None,
         )
         if not explanation.is_about_op or self._has_own_code:
@@ -134,4 +136,4 @@ class Explainer:
         pasted = {} if explanation.cause.is_users else pasted_workarounds(call, framework, oracle)
         condition, doubts = find_condition(call, reduced, framework, oracle)
         findings = (*explanation.findings, *doubts)
-        return replace(explanation, workarounds=avoidances(pasted, tried), condition=condition, findings=findings)
+        return replace(explanation, workarounds=avoidances(pasted, helpful), condition=condition, findings=findings)

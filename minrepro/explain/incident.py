@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,6 +19,7 @@ from minrepro.model.recording import Event, Operand, Recording
 from minrepro.model.report import Incident
 from minrepro.model.strides import dense_strides
 from minrepro.model.tensor import Tensor
+from minrepro.probe.layout import OPTIMIZERS
 
 _MOST_ORIGINS = 4
 _LONGEST_ARGUMENT = 80
@@ -108,7 +110,7 @@ def _lists(event: Event) -> dict[str, list[Operand]]:
 def _disagreements(event: Event, recording: Recording) -> Iterator[str]:
     """Yield how the lists that run beside a call's first, as an optimizer's state does, first differ from it."""
     (first_name, first), *others = _lists(event).items() or [("", [])]
-    for name, operands in others:
+    for name, operands in others if event.phase != "backward" else ():  # a gradient's lists are not side by side
         pairs = enumerate(zip(first, operands)) if len(first) == len(operands) else ()
         for index, (one, other) in pairs:
             differing = [each for each in _PROPERTIES if getattr(one.tensor, each) != getattr(other.tensor, each)]
@@ -160,6 +162,18 @@ def _module(event: Event | None, recording: Recording) -> str | None:
             owner, _, _ = weight_name.rpartition(".")
             return owner or None
     return None
+
+
+def _ends_a_step(recording: Recording) -> bool:
+    """Return whether the failure came in the update after a backward pass, before any call that takes a gradient."""
+    since = itertools.takewhile(lambda event: event.phase != "backward", reversed(recording.events))
+    culprit = recording.event(recording.culprit)
+    if culprit is None or not recording.scene.step or recording.failure.phase == "backward":
+        return False
+    is_update = any(region.kind == "no_grad" for region in culprit.call.regions)
+    is_tracked = (output.tensor.requires_grad and not output.tensor.leaf for e in since for output in e.outputs)
+    is_in_optimizer = recording.events[-1].call.target.startswith(OPTIMIZERS)
+    return (is_update or is_in_optimizer) and not any(is_tracked)
 
 
 def _blamed_call(first: Program, reduced: Program, failure: Failure) -> Call | None:
@@ -220,6 +234,8 @@ def incident_of(
     `first` holds the calls at the user's sizes, and `reduced` says which of them is to blame.
     """
     incident = _of_one_process(recording, failure, framework, first, reduced)
+    if incident is not None and _ends_a_step(recording):
+        incident = replace(incident, is_after_backward=True)
     own_call = incident.call if incident else None
     of_ranks = ranks.incidents(recording, own_call)
     if not of_ranks:

@@ -17,6 +17,7 @@ from minrepro.reduce.program.rules import Rules
 from minrepro.reduce.program.tensors import retyped
 
 _MAX_STATEMENTS = 16
+_ALIGNMENT = 8
 _USUAL_DTYPES = ("float32", "int64", "int32", "bool")
 _REGION_WORDS = {
     "repeat": "a second step",
@@ -47,13 +48,15 @@ def _boundary(parameters: SizeParameters, name: str) -> _Question:
     def ask(trial: Trial) -> str | None:
         size = parameters.sizes[name]
         below = parameters.build({**parameters.sizes, name: size - 1})
-        above = parameters.build({**parameters.sizes, name: size + 1})
+        # An alignment would spare one of these.
+        larger = (size + 1, size + _ALIGNMENT - size % _ALIGNMENT)
+        above = [parameters.build({**parameters.sizes, name: each}) for each in larger]
         if below is None:
             return None
         seen = trial(below)
         if seen.same or not seen.is_known:
             return None
-        relation = "≥" if above is not None and trial(above).same else "="
+        relation = "≥" if all(each is not None and trial(each).same for each in above) else "="
         return f"{name} {relation} {size} ({size - 1} {seen.words})"
 
     return ask

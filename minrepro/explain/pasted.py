@@ -23,6 +23,7 @@ _TOLERANCE = 0.03  # of the sample's norm, which 16-bit types and TF32 keep with
 class _Measured:
     seconds: float
     sample: list[float]
+    dtype: str
 
     def agrees_with(self, other: _Measured) -> bool:
         ours, theirs = np.array(self.sample), np.array(other.sample)
@@ -71,8 +72,12 @@ class _Bench:
         for variant in self._framework.variants(self._call, self._oracle.symptom.failure.phase):
             if variant.key in working or not variant.is_local or not variant.reaches_first_call(self._call):
                 continue
-            lines = self.paste.lines(variant)
-            if measured := self.measure(lines):
+            lines = self.paste.lines(variant, casts_back=False)
+            measured = self.measure(lines)
+            if measured and measured.dtype.endswith("float32") and lines != self.paste.lines(variant):
+                lines = self.paste.lines(variant)
+                measured = self.measure(lines)
+            if measured:
                 working[variant.key] = _Working(variant, self.paste.shown(lines), measured)
         return list(working.values())
 

@@ -53,7 +53,8 @@ def avoidances(pasted: Mapping[str, Avoidance], tried: Iterable[Tried]) -> tuple
     found = dict(pasted)
     for variant in (each.variant for each in tried if each.works):
         if variant.key not in found:
-            found[variant.key] = Avoidance(variant.switch or variant.context or variant.advice, "workaround")
+            change = variant.switch or variant.context or variant.advice
+            found[variant.key] = Avoidance(f"{change} (result not compared)", "workaround")
         elif variant.key in pasted and variant.switch is not None:
             way = found[variant.key]
             found[variant.key] = replace(way, code=f"{way.code}\n# or, for the whole run: {variant.switch}")

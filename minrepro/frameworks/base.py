@@ -11,9 +11,10 @@ from typing import Any
 
 from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.checks import Checks
-from minrepro.frameworks.domains import Departure
+from minrepro.frameworks.domains import Departure, non_finite_inputs
 from minrepro.frameworks.families import binding_of
 from minrepro.frameworks.pasting import Paste
+from minrepro.frameworks.usage_rules import OF_ALL_FRAMEWORKS, UsageRule
 from minrepro.frameworks.variants import batched_inputs
 from minrepro.frameworks.writer import Writer
 from minrepro.model.coarsening import Coarsening
@@ -85,6 +86,7 @@ class Framework(Rules, abc.ABC):
         found = []
         if any(tensor.elements == 0 for tensor in program.inputs.values()):
             found.append(Departure("a tensor is empty", is_misuse=False))
+        found += non_finite_inputs(program)
         for index, call in enumerate(program.calls):
             view, binding = CallView(program, index), binding_of(call)
             for departures in (self.other_departures(view), binding.departures(view) if binding else ()):
@@ -92,6 +94,9 @@ class Framework(Rules, abc.ABC):
                     for departure in departures:
                         found.append(departure)
         return list(dict.fromkeys(found))
+
+    def usage_rules(self) -> Sequence[UsageRule]:
+        return OF_ALL_FRAMEWORKS
 
     def with_plain_values(self, program: Program) -> Program:
         """Return a guess with valid values in place of the zeros that an op's domain forbids."""

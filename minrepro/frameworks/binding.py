@@ -72,6 +72,14 @@ class Binding(abc.ABC, Generic[O]):
         """Yield simpler spellings of a call."""
         yield from ()
 
+    def switches(self, view: CallView) -> dict[str, bool]:
+        """Return what `switched` can turn on and off about a call, by its public name."""
+        return {}
+
+    def switched(self, view: CallView, name: str, is_on: bool) -> Program | None:
+        """Return the program with one of the `switches` the other way."""
+        return None
+
     def with_plain_values(self, view: CallView) -> Program:
         """Return the program with valid values in place of zeros that the op forbids."""
         return view.program

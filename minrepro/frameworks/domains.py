@@ -43,6 +43,15 @@ def values_of(tensor: Tensor) -> NDArray[Any] | None:
     return np.broadcast_to(0 if values.kind == "zeros" else tensor.constant, tensor.shape)
 
 
+def non_finite_inputs(program: Program) -> Iterator[Departure]:
+    """A NaN and an infinity trip the same checks, and are not the same failure."""
+    for tensor in program.inputs.values():
+        values = tensor.values.data.array if tensor.values.data else np.asarray(tensor.values.number, float)
+        for word, is_such in (("a NaN", np.isnan), ("an infinity", np.isinf)):
+            if tensor.is_float and is_such(values).any():
+                yield Departure(f"an input holds {word}", is_misuse=False)
+
+
 def ranks(view: CallView, least: int, *names: str, is_misuse: bool = True) -> Iterator[Departure]:
     for name in names:
         if (tensor := view.tensor(name)) is not None and tensor.rank < least:

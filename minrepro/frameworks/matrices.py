@@ -89,6 +89,18 @@ class MatrixBinding(Binding[Matmul]):
         op = Matmul(dtype=dtype, batch=batch, rows=rows, inner=inner, columns=columns)
         return self.with_flags(view, replace(op, bias=self._bias(view, columns) is not None))
 
+    @abc.abstractmethod
+    def transposed(self, view: CallView, name: str) -> Program | None:
+        """Return the program with one factor, which is a matrix or a batch of them, stored the other way round."""
+
+    def switches(self, view: CallView) -> dict[str, bool]:
+        op, factors = self.read(view), list(self.labels(view).values())
+        flags = {"transpose_a": (op.transpose_a, factors[0]), "transpose_b": (op.transpose_b, factors[1])}
+        return {name: is_on for name, (is_on, labels) in flags.items() if len(labels) - labels.count("batch") == 2}
+
+    def switched(self, view: CallView, name: str, is_on: bool) -> Program | None:
+        return self.transposed(view, list(self.labels(view))[name == "transpose_b"])
+
     def slots(self, view: CallView) -> dict[str, Slot]:
         first, second, *others = self.labels(view)
         return {first: Slot(A), second: Slot(B), **dict.fromkeys(others, Slot(OUTPUT))}

@@ -13,16 +13,16 @@ from minrepro.model.program import Call, Program
 from minrepro.model.tensor import Values
 from minrepro.model.variant import Templates, Variant
 
-SAMPLE_PREFIX = "@sample "  # before the line in which such a script prints its seconds and some of its result, as JSON
+SAMPLE_PREFIX = "@sample "  # before the line in which such a script prints its seconds, sample and dtype, as JSON
 # `run()` makes the call and waits for the device. `sample_of` returns some numbers of the result's first item.
 MEASURING = f"""\
 def timed():
     start = time.perf_counter()
     out = run()
-    return time.perf_counter() - start, sample_of(out)
-seconds, sample = timed()
+    return time.perf_counter() - start, sample_of(out), str(out.dtype)
+seconds, sample, dtype = timed()
 again = [timed()[0] for _ in range(0 if seconds > 3 else 1 if seconds > 0.2 else 5)]
-print({SAMPLE_PREFIX!r} + json.dumps([min([seconds, *again]), sample]))"""
+print({SAMPLE_PREFIX!r} + json.dumps([min([seconds, *again]), sample, dtype]))"""
 
 NUMPY_SAMPLE = [
     "def sample_of(out):",
@@ -69,8 +69,8 @@ class Paste(abc.ABC):
         return self.writer.call(call or self._call)
 
     @abc.abstractmethod
-    def narrowed(self, expression: str, dtype: str) -> list[str]:
-        """Return lines that assign to `out` an expression that is computed in float32, in the call's own dtype."""
+    def narrowed(self, expression: str, dtype: str | None) -> list[str]:
+        """Return lines that assign to `out` an expression that is computed in float32, and then cast to any `dtype`."""
 
     @abc.abstractmethod
     def harness(self) -> tuple[list[str], list[str]]:
@@ -87,8 +87,8 @@ class Paste(abc.ABC):
             f"{text} for its {role or 'operand'}" for text, role in roles
         )
 
-    def lines(self, variant: Variant) -> list[str]:
-        """Return the lines that assign the variant's result to `out`."""
+    def lines(self, variant: Variant, casts_back: bool = True) -> list[str]:
+        """Return the lines that assign the variant's result to `out`. Only a real float should be cast back."""
         if variant.expression is not None:
             return [f"out = {variant.expression(self)}"]
         changed = variant.applied(self.program)
@@ -96,7 +96,7 @@ class Paste(abc.ABC):
         lost_casts = {region.kind for region in self.program.regions} - {region.kind for region in changed.regions}
         is_retyped = any(changed.inputs[name].dtype != self.program.inputs[name].dtype for name in self.names)
         if is_retyped or lost_casts:
-            return self.narrowed(expression, self._call.results[0].tensor.dtype)
+            return self.narrowed(expression, self._call.results[0].tensor.dtype if casts_back else None)
         return under_context(variant, [f"out = {expression}"])
 
     def plain_lines(self) -> list[str]:

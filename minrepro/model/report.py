@@ -91,6 +91,7 @@ class Incident:
     origins: tuple[str, ...] = ()
     is_in_backward: bool = False
     ranks: tuple[RankIncident, ...] | None = None
+    is_after_backward: bool = False  # so it belongs to the step whose backward pass has just finished
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,8 @@ class Condition:
     tested: int
     agreed: int
     calls: int  # that were run in all
+    scope: str = "True"  # true for the calls about which a claim is made
+    call: dict[str, Any] = field(default_factory=dict)  # the value of every name for the user's own call
 
 
 @dataclass(frozen=True)

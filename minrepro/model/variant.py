@@ -44,6 +44,7 @@ class Variant:
     switch: str | None = None  # a statement that makes the change for the rest of the run
 
     is_same_call: bool = True  # other code gets the same operands, so a pass shows the call itself to be valid
+    only_moves_data: bool = False  # the call gets the same values in another layout, which changes no rule of its op
     keeps_result: bool = True  # to within rounding
     is_a_choice: bool = False  # it undoes something that the user has asked for
     needs_new_thread: bool = False  # or it would find a plan that was cached without it

@@ -20,6 +20,7 @@ from typing import IO, Any, Callable
 
 from . import layout
 from .frames import hide_from_stack_dumps, hide_probe
+from .handled import was_handled
 from .imports import imports
 from .journal import Journal, Stop, message_of
 from .locations import format_line, frames_of, installed_package, is_users
@@ -61,7 +62,8 @@ def _is_from_library_over_framework(frames: list[FrameType]) -> bool:
     return any(map(_uses_a_framework, own))
 
 
-def _describe(error: BaseException) -> ErrorLink:
+def _describe(error: BaseException, outer: BaseException | None) -> ErrorLink:
+    """`outer` is the link before it in the chain."""
     hide_probe(error)
     frames = frames_of(error.__traceback__)
     lines = [(frame.f_code.co_filename, number) for frame, number in frames]
@@ -75,6 +77,7 @@ def _describe(error: BaseException) -> ErrorLink:
         "location": format_line(users[-1] if users else None),
         "raised_in": installed_package(lines[-1][0]) if lines else None,
         "is_over_framework": _is_from_library_over_framework([frame for frame, _ in frames]),
+        "was_handled": outer is not None and outer.__cause__ is None and was_handled(error, outer),
     }
 
 
@@ -148,7 +151,7 @@ class _Endings:
         with self._journal.guarded():
             self._journal.write_trail(_stack_of(error), with_facts=evidence != "printed")
         with self._journal.guarded():
-            self._write(evidence, [_describe(link) for link in chain])
+            self._write(evidence, list(map(_describe, chain, [None, *chain])))
 
     def at_exit(self) -> None:
         self._is_shutting_down = True
@@ -172,6 +175,7 @@ class _Endings:
                 "location": None,
                 "raised_in": None,
                 "is_over_framework": False,
+                "was_handled": False,
             }
             self._write("exited", [link])
 

@@ -189,6 +189,7 @@ class ErrorLink(TypedDict):
     location: str | None
     raised_in: str | None  # the installed package of the innermost frame
     is_over_framework: bool  # that package is built on a framework
+    was_handled: bool  # the script would have gone on after it, but for the link before
 
 
 # Why an error is taken for the process's failure, from the weakest evidence to the strongest.

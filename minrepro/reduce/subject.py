@@ -35,6 +35,10 @@ class Subject(abc.ABC, Generic[T]):
         """Return a script that fails if the case does, but may end early where it does not."""
         return self.render(case)
 
+    def awaited(self, case: T) -> Script:
+        """Return a script that ends only once its device has, so that a pass of it means something."""
+        return self.render(case)
+
     def present(self, case: T) -> Script:
         """Return what the user receives."""
         return self.render(case)
@@ -62,6 +66,10 @@ class Subject(abc.ABC, Generic[T]):
     def twins(self, case: T) -> Mapping[str, Callable[[T], T]]:
         """Return the changes that may make the case pass, by their names, the most telling first."""
         return {}
+
+    def omissions(self, original: T, case: T) -> Iterator[Callable[[T], T]]:
+        """Yield changes that leave arguments out, if the case lacks one of the original's that may have mattered."""
+        yield from ()
 
     def isolation(self, case: T, least: Isolation) -> Isolation:
         """Return the cheapest isolation that this case can have, and that is at least as sound as `least`."""

@@ -189,7 +189,7 @@ def issue_text(report: Report, source: str | None, recording: Recording | None) 
     title = textwrap.wrap(title, 200, max_lines=1, placeholder=" ...")[0] if title.strip() else title
     parts = _parts(report, failure, source, recording)
     if report.cause is not None and report.cause.is_users:
-        title, fields = f"Probably not a framework bug: {title}", _plain_fields(report.cause, parts)
+        fields = _plain_fields(report.cause, parts)
     else:
         fields = _fields(report, parts)
     sections = (f"### {heading}\n\n{text.strip()}" for heading, text in fields.items() if text)

@@ -9,7 +9,7 @@ from minrepro.model.report import Condition, Incident
 def incident_lines(incident: Incident | None, with_values: bool = True) -> list[str]:
     if incident is None:
         return []
-    step = None if incident.step is None else f"in step {incident.step + 1:,}"
+    step = None if incident.step is None else f"in step {incident.step + (not incident.is_after_backward):,}"
     layer, phase = (
         incident.module and f"in layer {incident.module}",
         ("in the backward pass" if incident.is_in_backward else ""),
@@ -25,5 +25,4 @@ def incident_lines(incident: Incident | None, with_values: bool = True) -> list[
 
 
 def condition_line(condition: Condition) -> str:
-    score = f"{condition.agreed} of {condition.tested} new calls"
-    return f"{condition.text} That foretold the outcome of {score} ({condition.calls} were run in all)."
+    return f"{condition.text} Checked on {condition.agreed} more calls."

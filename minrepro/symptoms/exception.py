@@ -19,6 +19,7 @@ from minrepro.trials.outcome import Outcome
 
 _MIN_PASTED_TEXT = 24  # less than this is the start of too many errors
 _HUGE_SIZE = 1024  # a check that objects only to sizes this large is a limit of the kernel
+_STATES_A_LIMIT = "The error states a limit of this implementation."
 _QUICK_TRIAL_S = 4.0
 _SPARE_TO_USE_UP = 9  # about as many workers as open before the first trial
 
@@ -86,37 +87,39 @@ class Raised(Symptom):
         return next(filter(self._is_same, outcome.failures), None)
 
     @staticmethod
-    def _cause_of_check(opinions: Opinions) -> Cause:
-        """Judge an error that is worded as a check of the arguments."""
-        limit = opinions.size_limit
-        if opinions.has_valid_shapes and limit is not None and limit.size >= _HUGE_SIZE:
-            return Cause("unsupported", f"The error is a limit of this kernel. {opinions.validity}")
-        if opinions.in_gradient:  # it objects to what autograd gave it, since the user's own call was accepted
-            return UNKNOWN
-        text = "The error is the op's own check of its arguments."
-        if opinions.passes_changed:
-            text += f" The call passes {opinions.passes_changed}."
-        return Cause("usage", text)
-
-    def cause(self, opinions: Opinions) -> Cause:
-        wording = wording_of(self.failure.title)
-        validity = opinions.validity
+    def _mistake(opinions: Opinions, wording: Wording) -> Cause | None:
+        """Return the user's mistake, where a rule shows it. A back end that passes has then left out the check."""
         if misuse := opinions.as_misuse:
             return misuse
-        if wording is Wording.MISUSE:
-            return Cause("usage", opinions.rejection or "The error is the framework's own check of how it is called.")
-        if opinions.passes_as_is and (wording.is_check or wording is Wording.UNSUPPORTED):
-            return Cause("unsupported", f"The error states a limit of this implementation. {validity}")
-        if opinions.passes_as_is:
-            return Cause("library", f"The same call passes {opinions.passes_as_is}.")
+        if opinions.breach and wording not in (Wording.INTERNAL, Wording.UNSUPPORTED):
+            return Cause("usage", f"The script {opinions.breach}.")
+        if opinions.passes_on_other_values and wording.is_check and not opinions.in_gradient:
+            return Cause("usage", "The op's own check refuses these values, and the same call passes on others.")
+        return None
+
+    @staticmethod
+    def _is_shown_valid(opinions: Opinions) -> bool:
+        """Return whether the very call passes elsewhere, or a valid one does in another layout or size."""
+        limit = opinions.size_limit
+        is_valid = opinions.has_valid_shapes or opinions.is_valid_by_definition
+        is_at_a_limit = limit is not None and (limit.size >= _HUGE_SIZE or opinions.is_valid_by_definition)
+        return bool(opinions.passes_as_is or (opinions.passes_in_layout and is_valid) or is_at_a_limit)
+
+    def cause(self, opinions: Opinions) -> Cause:
+        """Runs and rules decide whose fault it is. The wording only tells a stated limit from a fault."""
+        wording, validity = wording_of(self.failure.title), opinions.validity
+        if mistake := self._mistake(opinions, wording):
+            return mistake
+        is_stated = wording.is_check or wording is Wording.UNSUPPORTED
+        is_refused_elsewhere = opinions.rejection and not opinions.passes_as_is and not is_stated
+        if self._is_shown_valid(opinions) and validity and not is_refused_elsewhere:
+            return Cause("unsupported", f"{_STATES_A_LIMIT} {validity}") if is_stated else Cause("library", validity)
         if wording is Wording.UNSUPPORTED:
-            return Cause("unsupported", f"The error states a limit of this op. {validity or ''}".strip())
+            return Cause("unsupported", f"{_STATES_A_LIMIT} {validity}") if validity else UNKNOWN
         if opinions.rejection:
             return Cause("usage", opinions.rejection)
         if wording is Wording.INTERNAL and validity:
             return Cause("library", f"The error is internal, not a check of the arguments. {validity}")
-        if wording.is_check:
-            return self._cause_of_check(opinions)
         return UNKNOWN
 
     def without_op(self) -> str:

@@ -174,7 +174,9 @@ def cause_of(recording: Recording) -> Cause:
     asked = f"The call asked for {amount}."
     if memory is None:
         return Cause("resources", asked)
-    owner = "The GPU has" if memory.on_gpu else "The process may have"
+    owner = "The process may have"
+    if memory.on_gpu:  # JAX knows only the share of the card that it has taken
+        owner = "JAX's own limit on the GPU is" if recording.framework == "jax" else "The GPU has"
     has = f"{owner} {in_words(memory.capacity)}, and the job was using {in_words(memory.in_use)}."
     return Cause("resources", f"{asked} {has}")
 

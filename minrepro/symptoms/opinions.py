@@ -26,8 +26,13 @@ class Opinions:
     op: str | None = None  # its family
     in_gradient: bool = False  # the forward call had passed
     misuse: str | None = None  # how it leaves its documented domain
+    breach: str | None = None  # how the script breaks a rule of the framework that the error speaks of
+    is_valid_by_definition: bool = False  # its op has a definition, and the call breaks none of its rules
     passes_as_is: str | None = None  # where the very same call passes, as in "on the CPU"
     passes_changed: str | None = None  # where it passes with another dtype or layout
+    passes_in_layout: str | None = None  # the same, where only the layout is another
+    passes_on_other_values: bool = False
+    passes_forward: bool = False  # where no gradient is asked for
     rejection: str | None = None  # a sentence on another run that refuses its arguments
     has_valid_shapes: bool = False  # a shape-only run accepts it
     fails_on_cpu: bool = False  # in the same way
@@ -49,7 +54,9 @@ class Opinions:
             sentences.append("The framework's own check of shapes accepts the call.")
         if self.passes_changed is not None:
             sentences.append(f"It passes {self.passes_changed}.")
+        if self.passes_forward:
+            sentences.append("It passes where no gradient is taken.")
         limit = self.size_limit
         if limit is not None and (sentences or limit.size >= _TELLING_SIZE):
-            sentences.append(f"It passes with {limit.name} below {limit.size}.")
+            sentences.append(f"repro.py passes with {limit.name} at {limit.size - 1}.")
         return " ".join(sentences) or None

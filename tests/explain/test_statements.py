@@ -1,6 +1,5 @@
 """What a failure needs, and what avoids it."""
 
-
 from helpers import run_source
 
 

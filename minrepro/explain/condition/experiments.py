@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -52,6 +53,9 @@ class Space(Protocol):
     floors: dict[str, int]  # of each size
     choices: dict[str, Sequence[str | bool]]  # for all else
     derived: list[str]
+
+    def can_vary(self, name: str) -> bool:
+        """Return whether any call has another value of a quantity than the user's."""
 
     def quantities(self, point: Point) -> Quantities | None:
         """Return what a formula may speak of, or None for a call that is not valid or is too large."""
@@ -105,6 +109,7 @@ class Experiments:
         self._floors = {name: floor for name, floor in space.floors.items() if name in free}
         self._choices = {name: words for name, words in space.choices.items() if name in free}
         self._held = {name: value for name, value in space.start if name not in free}
+        self._closed_in: set[Term] = set()
         self._random = random.Random(0)
         self.outcomes = {point: fails for point, fails in known.items() if point == changed(point, **self._held)}
 
@@ -273,6 +278,56 @@ class Experiments:
                     doubts.setdefault((place, False), point)
         return list(dict.fromkeys([*doubts.values(), *_stresses(failing, unrefuted)]))
 
+    def _is_counterpart(self, point: Point, term: Term, group: Sequence[Term], formula: Formula) -> bool:
+        """Return whether this term alone keeps a call from failing by the formula."""
+        call = self._space.quantities(point)
+        if call is None or formula.holds(call):
+            return False
+        return [each for each in group if not each.holds(call)] == [term]
+
+    def _unshown(self, formula: Formula) -> Iterator[tuple[Term, Sequence[Term]]]:
+        """Yield each term that no pair of calls has shown: one that fails, and a neighbour that breaks only it."""
+        passing = [point for point, fails in self.outcomes.items() if fails is False]
+        for group in formula.groups:
+            failing = self._failing_by(group)
+            for term in group:
+                others = (point for point in passing if self._is_counterpart(point, term, group, formula))
+                if not any(_are_neighbours(point, other) for other in others for point in failing):
+                    yield term, group
+
+    def _failing_by(self, group: Sequence[Term]) -> list[Point]:
+        calls = ((point, self._space.quantities(point) or {}) for point in self._failing())
+        return [point for point, call in calls if all(term.holds(call) for term in group)]
+
+    def _pairs_for(self, formula: Formula) -> Iterator[Point]:
+        """Yield, for each term that is not shown yet, a neighbour of a failing call that breaks only that term."""
+        for term, group in list(self._unshown(formula)):
+            failing = self._failing_by(group)
+            near = (self._neighbour(self._random.choice(failing)) for _ in range(_IMAGINED_STEPS) if failing)
+            new = (point for point in near if point not in self.outcomes)
+            yield from itertools.islice(
+                (point for point in new if self._is_counterpart(point, term, group, formula)), 1
+            )
+
+    def _gaps_of(self, formula: Formula) -> list[_Gap]:
+        """Return, for each bound that no two calls have closed in on, a pair that differs in one size across it."""
+        passing = [point for point, fails in self.outcomes.items() if fails is False]
+        gaps = []
+        for group in formula.groups:
+            for term in (term for term in group if term.has_gap and term not in self._closed_in):
+                self._closed_in.add(term)
+                others = [point for point in passing if self._is_counterpart(point, term, group, formula)]
+                pairs = ((point, set(other) - set(point)) for point in self._failing_by(group) for other in others)
+                found = [
+                    _Gap(point, name, int(far))
+                    for point, moved in pairs
+                    if len(moved) == 1
+                    for name, far in moved
+                    if name in self._floors
+                ]
+                gaps += [gap for gap in found if gap.middle() is not None][-1:]
+        return gaps
+
     def _foretell(self, formula: Formula, count: int) -> tuple[int, int]:
         """Run about `count` new calls, from both sides of the formula. Return how many told, and how many agreed."""
         sides: dict[bool, list[Point]] = {True: [], False: []}
@@ -298,7 +353,7 @@ class Experiments:
             return {}, []
         names = [name for name in first if name not in self._space.derived]
         varied = [name for name in names if any(call[name] != first[name] for call in calls)]
-        held = {name: first[name] for name in names if name not in varied}
+        held = {name: first[name] for name in names if name not in varied and self._space.can_vary(name)}
         return held, varied
 
     def _is_refuted(self, formula: Formula, points: Iterable[Point]) -> bool:
@@ -321,11 +376,12 @@ class Experiments:
             if not formulas:
                 return None
             best = formulas[0]
-            if self._share_left() > _SHARE_TO_REFINE:
-                telling = self._telling(formulas, evidence.unrefuted())
-                self._try(telling)
-                if self._is_refuted(best, telling):
-                    continue
+            telling = [*self._telling(formulas, evidence.unrefuted()), *self._pairs_for(best)]
+            self._try(telling)
+            known = len(self.outcomes)
+            self._bisect(self._gaps_of(best))
+            if self._is_refuted(best, [*telling, *list(self.outcomes)[known:]]) or any(self._unshown(best)):
+                continue
             fewest = max(_FEWEST_FORETOLD, _FORETOLD_PER_TERM * len(best.terms))
             count = 2 * fewest
             if self._share_left() > _SHARE_FOR_FULL_TEST:
@@ -335,6 +391,11 @@ class Experiments:
                 held, varied = self._held_and_varied()
                 return Finding(best, tested, agreed, held, varied)
         return None
+
+
+def _are_neighbours(point: Point, other: Point) -> bool:
+    """One move changes one thing, or two sizes together."""
+    return sum(ours != theirs for ours, theirs in zip(point, other)) <= 2
 
 
 def _hangs_on_a_gap(group: Sequence[Term], call: Quantities) -> bool:

@@ -66,6 +66,7 @@ class Term:
     modulus: int = 0
     cost: float = 1.0
     slack: int | None = None  # for a threshold: the bound on the other side of the gap in which it may truly lie
+    is_rounded: bool = False  # no call has failed at the bound itself
 
     def holds(self, call: Quantities) -> bool:
         if isinstance(self.right, str | bool):
@@ -74,12 +75,27 @@ class Term:
         right = _value(self.right, call) if isinstance(self.right, tuple) else self.right
         return _RELATIONS[self.relation](left % self.modulus if self.modulus else left, right)
 
+    @property
+    def has_gap(self) -> bool:
+        """Whether it is a bound with values between it and the nearest call that passed, or one that was rounded."""
+        return (
+            self.slack is not None
+            and isinstance(self.right, int)
+            and (abs(self.slack - self.right) > 1 or self.is_rounded)
+        )
+
     def is_undecided(self, call: Quantities) -> bool:
         """Return whether the call lies in the gap of this bound, where no call has been run."""
         if self.slack is None or not isinstance(self.right, int):
             return False
         low, high = sorted((self.slack, self.right))
         return low < _value(self.left, call) < high
+
+    @property
+    def selects_kernel(self) -> bool:
+        """Whether it is of the kind by which a library chooses a kernel, and so seldom the trigger itself."""
+        is_alignment = self.modulus > 0 and (self.relation, self.right) == ("==", 0)
+        return is_alignment or self.left in (("dtype",), ("layout",))
 
     def __str__(self) -> str:
         left = " * ".join(self.left)
@@ -120,10 +136,11 @@ class Formula:
         return sum(term.cost for term in self.terms) + _GROUP_COST * (len(self.groups) - 1)
 
     def __str__(self) -> str:
-        """Spell it as a Python expression, with the terms that all groups share in front."""
+        """Spell it as a Python expression, with the trigger first and the terms that all groups share once."""
         if self.is_always_true:
             return "True"
-        groups = [list(map(str, group)) for group in self.groups]
+        ordered = [sorted(group, key=lambda term: term.selects_kernel) for group in self.groups]
+        groups = [list(map(str, group)) for group in ordered]
         shared = [term for term in groups[0] if all(term in group for group in groups)]
         alternatives = []
         for group in groups:
@@ -133,7 +150,7 @@ class Formula:
             text = " and ".join(rest)
             alternatives.append(f"({text})" if len(rest) > 1 else text)
         either = " or ".join(alternatives)
-        return " and ".join([*shared, f"({either})"]) if shared else either
+        return " and ".join([f"({either})", *shared]) if shared else either
 
 
 def _bits(flags: Iterator[bool] | Sequence[bool]) -> int:
@@ -218,7 +235,8 @@ class Evidence:
         common = {value for value in column if column.count(value) > rare}
         for constant in common:
             term = Term((name,), "==", constant, cost=_CONSTANT_COST)
-            yield from self._with_negation(term, [value == constant for value in column])
+            both = list(self._with_negation(term, [value == constant for value in column]))
+            yield from both if constant <= SMALL_SIZE else both[:1]  # no kernel fails at all large sizes but one
 
     def _comparisons(self, a: str, b: str) -> Iterator[tuple[Term, int]]:
         pairs = list(zip(self._columns[a,], self._columns[b,]))
@@ -261,7 +279,9 @@ class Evidence:
                 if values:
                     nearest = max(values) if term.relation == ">=" else min(values)
                     bound = _roundest(nearest, term.right)
-                    terms[index] = Term(term.left, term.relation, bound, cost=term.cost, slack=nearest)
+                    terms[index] = Term(
+                        term.left, term.relation, bound, cost=term.cost, slack=nearest, is_rounded=bound != term.right
+                    )
         return tuple(terms)
 
     def _conjunctions(self, wanted: int) -> list[tuple[Term, ...]]:

@@ -11,13 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from minrepro.engine.oracle import Oracle
+from minrepro.explain.condition.choices import Choice, main_choices, side_choices
+from minrepro.explain.condition.documented import documented_values
 from minrepro.explain.condition.experiments import Experiments, Finding, Outcomes, Point
 from minrepro.explain.condition.formula import Formula, Term
 from minrepro.explain.condition.space import CallSpace
 from minrepro.frameworks.base import Framework
+from minrepro.frameworks.families import binding_of
 from minrepro.model.program import Program
 from minrepro.model.report import Condition, Note
 from minrepro.model.size_parameters import SizeParameters
+from minrepro.reduce.program.slots import GROUPINGS, slot_parameters
 
 _SECONDS = 30.0  # for each scope
 _SECONDS_IF_COMPILED = 12.0
@@ -25,6 +29,7 @@ _LEAST_SECONDS = 1e-3
 _OVERTIME = 0.3  # the share of them for which a last batch may run on
 _FEWEST_CALLS_FOR_ALL = 120
 _MOST_HELD_IN_WORDS = 4
+_LARGEST_INCIDENTAL_SIZE = 16  # sizes that merely disagree with each other shrink to below this
 _LEAST_SHOWN_AS_POWER = 1 << 20
 _WIDE_GAP_ONE_IN = 10  # a gap of more than this part of a bound is worth a mention
 _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
@@ -61,28 +66,32 @@ def _when(formula: Formula) -> str:
     return when
 
 
-def _condition(found: Finding, calls: int) -> Condition:
-    """Write a finding as an expression and as a sentence. Both name what was held as in the user's call."""
+def _condition(found: Finding, space: CallSpace, calls: int) -> Condition | None:
+    """Write a finding as an expression and as a sentence. Both name what was held as in the user's call.
+
+    There is none if it says only that the user's own call fails.
+    """
     formula = found.formula
-    when = _when(formula)
-    held = [str(Term((name,), "==", value)) for name, value in found.held.items()]
-    if not held:
-        return Condition(str(formula), f"It fails {when}.", found.tested, found.agreed, calls)
-    scope = ", ".join(held) if len(held) <= _MOST_HELD_IN_WORDS else f"all but {', '.join(found.varied)}"
-    text = f"With {scope} as in your call, it fails {when}. No claim is made for other calls."
-    expression = " and ".join(held)
-    if not formula.is_always_true:
-        expression += f" and ({formula})"
-    return Condition(expression, text, found.tested, found.agreed, calls)
+    if formula.is_always_true and found.held:
+        return None
+    held = [str(term) for term in (*space.assumed, *(Term((name,), "==", value) for name, value in found.held.items()))]
+    scope, expression, text = " and ".join(held) or "True", str(formula), f"It fails {_when(formula)}."
+    if held:
+        expression = scope if formula.is_always_true else f"({formula}) and {scope}"
+        is_long = len(held) > _MOST_HELD_IN_WORDS and found.varied
+        others = f"all but {', '.join(found.varied)}" if is_long else ", ".join(held)
+        text = f"With {others} as in your call, it fails {_when(formula)}. No claim is made for other calls."
+    return Condition(expression, text, found.tested, found.agreed, calls, scope, space.own_call)
 
 
 def _scopes(space: CallSpace) -> Iterator[list[str]]:
     """Yield what to vary: all, then the size that the reduction left largest and those it found no use for, then it."""
     sizes = {name: int(size) for name, size in space.reduced if name in space.floors and name not in space.fixed}
     if sizes:
-        largest = max(sizes, key=lambda name: sizes[name])
-        yield [*sizes, *(name for name in space.choices if name not in space.fixed)]
-        yield [name for name, size in sizes.items() if name == largest or size == space.floors[name]]
+        largest = max(sizes, key=lambda name: (name not in space.offsets, sizes[name]))
+        yield [*sizes, *space.choices]
+        needless = [name for name, size in sizes.items() if size == space.floors[name]]
+        yield [largest, *needless, *space.offsets, *(name for name in space.choices if name != "dtype")]
         yield [largest]
 
 
@@ -117,7 +126,7 @@ def search(
     for number, free in enumerate(_scopes(space)):
         found = within(free, is_widest=number == 0)
         if found:
-            return _condition(found, len(known)), len(known)
+            return _condition(found, space, len(known)), len(known)
     return None, len(known)
 
 
@@ -130,42 +139,76 @@ def _named_sizes(program: Program, framework: Framework) -> SizeParameters | Non
     return None
 
 
-def space_around(call: Program, reduced: Program, framework: Framework) -> CallSpace | None:
-    """Return the calls that are like `call`, or None if its op has no named sizes."""
-    parameters = _named_sizes(call, framework)
-    small = _named_sizes(reduced, framework)
-    if parameters is None or not parameters.sizes:
+def space_around(
+    call: Program, reduced: Program, framework: Framework, more: Sequence[Choice] = ()
+) -> CallSpace | None:
+    """Return the calls that are like `call`, or None if its sizes have no names and played no part."""
+    choices = [*more, *main_choices(call, framework)]
+    parameters, small = _named_sizes(call, framework), _named_sizes(reduced, framework)
+    if parameters is not None and parameters.sizes:
+        return CallSpace(call, parameters, small.sizes if small else parameters.sizes, choices)
+    by_equal_size = GROUPINGS[0]
+    if max(slot_parameters(reduced, by_equal_size).sizes.values(), default=0) <= _LARGEST_INCIDENTAL_SIZE:
         return None
-    return CallSpace(call, parameters, small.sizes if small else parameters.sizes, framework)
+    parameters = slot_parameters(call, by_equal_size)
+    return CallSpace(call, parameters, parameters.sizes, choices, are_guessed=True)
+
+
+class _Runs:
+    """Runs calls that are like the user's."""
+
+    def __init__(self, call: Program, framework: Framework, oracle: Oracle[Program]) -> None:
+        self._call = call
+        self._framework = framework
+        self._oracle = oracle
+        self._departures = set(framework.departures(call))
+
+    def fails(self, case: Program | None, device_bytes: int = 0) -> bool | None:
+        """Return whether a call fails the same way or passes, and None if it does neither."""
+        # Outside its domain, a call may fail with the same words for another reason.
+        if case is None or not self._departures.issuperset(self._framework.departures(case)):
+            return None
+        oracle = self._oracle
+        script = oracle.subject.awaited(case)
+        outcome = oracle.trials.run(
+            replace(script, device_bytes=max(device_bytes, script.device_bytes)), oracle.evidence.isolation
+        )
+        if oracle.shown(case, outcome):
+            return True
+        return False if outcome.passed else None
+
+    def side_choices_that_matter(self) -> list[Choice]:
+        """Return those of which another value makes the user's call pass, each without the values that it refuses."""
+        call, trials = self._call, self._oracle.trials
+        documented = {} if binding_of(call.calls[0]) else documented_values(call.calls[0], self._framework, trials)
+        choices = side_choices(call, main_choices(call, self._framework), documented)
+        changes = [(choice, value) for choice in choices for value in choice.values if value != choice.own]
+        outcomes = trials.threads.map(
+            lambda each: self.fails(each[0].apply(call, each[1])), changes, trials.runner.jobs
+        )
+        ended = {(choice.name, value): fails for (choice, value), fails in zip(changes, outcomes)}
+        return [
+            replace(
+                choice, values=[value for value in choice.values if ended.get((choice.name, value), True) is not None]
+            )
+            for choice in choices
+            if any(ended.get((choice.name, value)) is False for value in choice.values)
+        ]
 
 
 def find_condition(
     call: Program, reduced: Program, framework: Framework, oracle: Oracle[Program]
 ) -> tuple[Condition | None, list[Note]]:
-    """Return when the op fails, or a note that no simple rule was found.
-
-    `call` is the user's op alone, at its own size. An op without named sizes gets no condition.
-    """
-    space = space_around(call, reduced, framework)
-    if space is None:
+    """Return when the op fails, or a note that no simple rule was found. `call` is the user's op alone, at its size."""
+    if space_around(call, reduced, framework) is None:
         return None, []
-    trials = oracle.trials
-    departures = set(framework.departures(call))
+    trials, runs = oracle.trials, _Runs(call, framework, oracle)
+    space = space_around(call, reduced, framework, runs.side_choices_that_matter())
+    assert space is not None
 
     def run(points: Sequence[Point], is_late: Callable[[], bool]) -> list[bool | None]:
         def fails(point: Point) -> bool | None:
-            case = space.build(point)
-            if case is None or is_late():
-                return None
-            # Outside its domain, a call may fail with the same words for another reason.
-            if not departures.issuperset(framework.departures(case)):
-                return None
-            script = oracle.subject.render(case)
-            device_bytes = space.bytes_of(point) if case.on_gpu else 0
-            outcome = trials.run(replace(script, device_bytes=device_bytes), oracle.evidence.isolation)
-            if oracle.shown(case, outcome):
-                return True
-            return False if outcome.passed else None
+            return None if is_late() else runs.fails(space.build(point), space.bytes_of(point) if call.on_gpu else 0)
 
         return trials.threads.map(fails, points, trials.runner.jobs)
 

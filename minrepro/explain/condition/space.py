@@ -1,22 +1,21 @@
-"""The calls that are like the user's: the same op at other sizes, or with another dtype, layout or setting."""
+"""The calls that are like the user's: the same op with other sizes, dtype, layout, arguments or settings."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from minrepro.explain.condition.experiments import Point
-from minrepro.explain.condition.formula import Quantities
-from minrepro.frameworks.base import Framework
-from minrepro.frameworks.families import family_of, is_heavy
+from minrepro.explain.condition.choices import Choice, Word, identifier, operands, with_operand
+from minrepro.explain.condition.experiments import Point, changed
+from minrepro.explain.condition.formula import Quantities, Term
+from minrepro.frameworks.call_view import CallView, NoRule
+from minrepro.frameworks.families import binding_of
 from minrepro.model.program import Program
 from minrepro.model.size_parameters import SizeParameters, Sizes
-from minrepro.model.strides import channels_last_order, dense_strides
 from minrepro.model.tensor import Tensor
-from minrepro.reduce.program.tensors import retyped
 
 # A call up to the small figures may always be tried. One beyond the large ones leaves little room to grow.
 _SMALL_ELEMENTS = 1 << 18
@@ -26,80 +25,120 @@ _LARGE_WORK = 1 << 32
 _MODERATE_WORK = 1 << 28
 _GROWTH = 4
 _GROWTH_IF_LARGE = 1.3
-_IMAGE_RANKS = (4, 5)
+_OFFSET, _ELEMENTS = "_offset", "_elements"
 
 
-def _identifier(label: str) -> str:
-    return re.sub(r"\W+", "_", label).strip("_")
-
-
-def _channels_last(tensor: Tensor) -> Tensor:
-    return replace(tensor, strides=dense_strides(tensor.shape, channels_last_order(tensor.rank)))
-
-
-def _is_channels_last(tensor: Tensor) -> bool:
-    """Return whether a tensor is channels-last and not contiguous too, as it is with one channel or one position."""
-    if tensor.rank not in _IMAGE_RANKS:
-        return False
-    channels = tensor.shape[1]
-    positions = math.prod(tensor.shape[2:])
-    return channels != 1 and positions != 1 and tensor.is_channels_last
+def _numbers_of(program: Program) -> dict[str, int]:
+    """Return the sizes of an op that has no family, by the names of the function's own parameters."""
+    tensors = {name: tensor for name, (_, tensor) in operands(program).items()}
+    numbers = {f"{name}_shape[{axis}]": size for name, t in tensors.items() for axis, size in enumerate(t.shape)}
+    for arg in program.calls[0].args:
+        items = enumerate(arg.value) if isinstance(arg.value, tuple) else [(None, arg.value)]
+        for index, item in items:
+            if arg.name and type(item) is int:
+                numbers[arg.name if index is None else f"{arg.name}[{index}]"] = int(item)
+    return {**numbers, **{name + _ELEMENTS: tensor.elements for name, tensor in tensors.items()}}
 
 
 class CallSpace:
-    """The calls that differ from one of the user's in sizes, dtype, layout or settings.
+    """The calls that differ from one of the user's in sizes, in the offsets of operands, or in these choices.
 
-    `program` holds one op and perhaps its backward pass. `reduced` gives the op's sizes in repro.py.
+    `program` holds one op and perhaps its backward pass. `reduced` gives the op's sizes in repro.py. Where the sizes
+    `are_guessed` to be coupled, because they are equal, no claim is made for calls in which they differ.
     """
 
-    def __init__(self, program: Program, parameters: SizeParameters, reduced: Sizes, framework: Framework) -> None:
+    def __init__(
+        self,
+        program: Program,
+        parameters: SizeParameters,
+        reduced: Sizes,
+        choices: Sequence[Choice],
+        are_guessed: bool = False,
+    ) -> None:
+        self.program = program
         self._parameters = parameters
-        self._labels = {_identifier(label): label for label in parameters.sizes}
-        self._first = program.calls[0].operands[0]
-        self._dtype = program.inputs[self._first].dtype
-        self._settings = {_identifier(name): name for name in program.settings if name not in ("wait", "synchronize")}
-        channels_last = [name for name, tensor in program.inputs.items() if _is_channels_last(tensor)]
-        self._laid_out = channels_last or [self._first]
+        self._labels = {identifier(label): label for label in parameters.sizes}
+        self._choices = choices
+        self._dtype = program.inputs[program.calls[0].operands[0]].dtype
         self._passes = 2 if program.ends_in_gradient else 1
+        offsets = {name + _OFFSET: tensor.offset for name, (_, tensor) in operands(program).items() if tensor.offset}
+        self.offsets = list(offsets)
 
         self.floors = {name: parameters.floor(label) for name, label in self._labels.items()}
         self.fixed = [name for name, floor in self.floors.items() if floor > 1]  # such as the coordinates of a grid
-        self.choices: dict[str, Sequence[str | bool]] = {}
-        start: dict[str, int | str | bool] = {name: parameters.sizes[label] for name, label in self._labels.items()}
-        for name, own, words in self._choices_in(program, framework):
-            start[name] = own
-            self.choices[name] = words
-        float_dtypes = {tensor.dtype for tensor in program.inputs.values() if tensor.is_float}
-        if "dtype" in self.choices and len(float_dtypes) > 1:
-            self.fixed.append("dtype")  # to change one of several would change whether they agree
-
+        self.floors |= dict.fromkeys(offsets, 0)
+        self.choices: dict[str, Sequence[Word]] = {choice.name: choice.values for choice in choices}
+        sizes = {name: parameters.sizes[label] for name, label in self._labels.items()}
+        start: dict[str, int | str | bool] = {**sizes, **offsets, **{choice.name: choice.own for choice in choices}}
         self.start: Point = tuple(start.items())
-        reduced_sizes = {name: reduced.get(label, self.floors[name]) for name, label in self._labels.items()}
-        self.reduced: Point = tuple({**start, **reduced_sizes}.items())
-        self._most_elements, self._most_work = self._limits()
-        self.quantities = functools.cache(self._quantities)
-        self.derived = [name for name in self.quantities(self.start) or () if name.endswith("_elements")]
+        self.reduced = changed(
+            self.start, **{name: reduced.get(label, self.floors[name]) for name, label in self._labels.items()}
+        )
 
-    def _choices_in(
-        self, program: Program, framework: Framework
-    ) -> Iterator[tuple[str, str | bool, Sequence[str | bool]]]:
-        """Yield each thing beside the sizes that can be changed: its name, the user's value, and all its values."""
-        call = program.calls[0]
-        first = program.inputs[self._first]
-        is_autocast = any(region.kind == "autocast" for region in call.regions)
-        if first.dtype in framework.float_dtypes and not is_autocast:
-            yield "dtype", first.dtype, framework.float_dtypes
-        is_image = is_heavy(call) and family_of(call) not in ("attention", "matmul") and first.rank in _IMAGE_RANKS
-        if framework.has_strides and is_image:
-            layouts = ("contiguous", "channels_last")
-            if _is_channels_last(first):
-                yield "layout", "channels_last", layouts
-            elif first.strides is None:
-                yield "layout", "contiguous", layouts
-        for name in self._settings:
-            yield name, True, (True, False)
-        if first.offset:
-            yield "misaligned", True, (True, False)
+        self._most_elements, self._most_work = self._limits()
+        self._echoes, constants = self._echoes_and_constants()
+        self._constants = set(constants)
+        self.assumed = [] if "dtype" in self.choices else [Term(("dtype",), "==", self._dtype)]
+        if are_guessed:
+            self.assumed += [
+                Term((first,), "==", (echo,)) for echo, first in self._echoes.items() if _ELEMENTS not in echo
+            ]
+            self.assumed += [Term((name,), "==", size) for name, size in constants.items() if _ELEMENTS not in name]
+        self.quantities = functools.cache(self._quantities)
+        self.derived = [name for name in self.quantities(self.start) or () if name.endswith(_ELEMENTS)]
+
+    def _echoes_and_constants(self) -> tuple[dict[str, str], dict[str, int]]:
+        """Return the numbers that always equal an earlier one, with that one, and those that never change."""
+        free = [(name, int(size)) for name, size in self.start if name in self._labels and name not in self.fixed]
+        points = [self.start, *(changed(self.start, **{name: 2 * size + 1}) for name, size in free)]
+        samples = [numbers for numbers in map(self._numbers, points) if numbers is not None]
+        columns = {name: [sample.get(name) for sample in samples] for name in (samples[0] if samples else ())}
+        if self._parameters.quantities is not None:  # a family knows its own echoes, and a step may leave its domain
+            return {}, {}
+        constants = {name: samples[0][name] for name, column in columns.items() if len(set(column)) == 1}
+        firsts: dict[tuple[int | None, ...], str] = {}
+        named = {
+            name: firsts.setdefault(tuple(column), name) for name, column in columns.items() if name not in constants
+        }
+        return {name: first for name, first in named.items() if name != first}, constants
+
+    def can_vary(self, name: str) -> bool:
+        """Return whether any call of the space has another value of a quantity than the user's."""
+        own = (self.quantities(self.start) or {}).get(name)
+        steps = (
+            changed(self.start, **{key: int(size) + step})
+            for key, size in self.start
+            if key in self.floors
+            for step in (1, -1)
+            if int(size) + step >= self.floors[key]
+        )
+        return name in self.choices or any((self.quantities(point) or {}).get(name, own) != own for point in steps)
+
+    @property
+    def own_call(self) -> dict[str, object]:
+        """The value of every name for the user's own call."""
+        program, call = self.program, self.program.calls[0]
+        named: dict[str, object] = {}
+        for arg in call.args:
+            items = arg.value if isinstance(arg.value, tuple) else (arg.value,)
+            if arg.name and not binding_of(call) and all(isinstance(item, bool | int) for item in items):
+                named[arg.name] = arg.value
+        for name, (_, tensor) in operands(program).items():
+            named |= {f"{name}_shape": tensor.shape, name + _ELEMENTS: tensor.elements, name + _OFFSET: tensor.offset}
+            named |= {f"{name}_dtype": tensor.dtype, f"{name}_contiguous": tensor.strides is None}
+            named[f"{name}_requires_grad"] = tensor.requires_grad
+        if binding := binding_of(call):
+            with contextlib.suppress(NoRule):
+                named |= dataclasses.asdict(binding.read(CallView(program, 0)))
+        for name, value in (self.quantities(self.start) or {}).items():
+            whole, bracket, _ = name.partition("[")
+            if bracket and whole not in named:  # one number for each axis
+                named[whole] = tuple(
+                    v for n, v in (self.quantities(self.start) or {}).items() if n.startswith(f"{whole}[")
+                )
+            elif not bracket:
+                named[name] = value
+        return {"dtype": self._dtype, **named}
 
     def _limits(self) -> tuple[float, int]:
         """Return the most elements and the most operations that a call may have."""
@@ -115,17 +154,13 @@ class CallSpace:
     def _sizes(self, point: Point) -> dict[str, int]:
         return {self._labels[name]: int(value) for name, value in point if name in self._labels}
 
-    def _named(self, point: Point) -> dict[str, int] | None:
-        """Return the numbers of a call that a formula may name, or None if the sizes make no valid call."""
+    def _numbers(self, point: Point) -> dict[str, int] | None:
+        """Return the sizes of a call by their public names, or None if they make no valid call."""
         sizes = self._sizes(point)
         if self._parameters.quantities is not None:
             return self._parameters.quantities(sizes)
         program = self._parameters.build(sizes)
-        if program is None:
-            return None
-        named = {_identifier(label): size for label, size in sizes.items()}
-        named["input_elements"] = program.inputs[self._first].elements
-        return named
+        return None if program is None else _numbers_of(program)
 
     def _size(self, point: Point) -> tuple[int, int]:
         """Return about how many elements a call touches, and how many operations it takes."""
@@ -147,15 +182,22 @@ class CallSpace:
         return elements > self._most_elements or work > self._most_work
 
     def _quantities(self, point: Point) -> Quantities | None:
-        named = self._named(point)
-        if named is None or self._is_too_large(point):
+        numbers = self._numbers(point)
+        if numbers is None or self._is_too_large(point):
             return None
-        words = {name: value for name, value in point if name in self.choices}
-        if words.get("layout") == "channels_last":
-            program = self.build(point)
-            if program is None or not _is_channels_last(program.inputs[self._first]):
-                return None
-        return {**named, **words}
+        named: dict[str, int | str | bool] = {
+            name: size for name, size in numbers.items() if name not in self._echoes and name not in self._constants
+        }
+        named |= {name: value for name, value in point if name in self.choices}
+        readers = {choice.name: choice.read for choice in self._choices if choice.read}
+        if not readers and not self.offsets and named.get("layout") != "channels_last":
+            return named  # to build the call would take most of the time
+        program = self.build(point)
+        if program is None:
+            return None
+        offsets = {name + _OFFSET: tensor.offset for name, (_, tensor) in operands(program).items()}
+        named |= {name: offsets.get(name, 0) for name in self.offsets}
+        return named | {name: read(program) for name, read in readers.items()}
 
     def bytes_of(self, point: Point) -> int:
         """Return about how much memory a call takes."""
@@ -163,25 +205,14 @@ class CallSpace:
         dtype = str(dict(point).get("dtype", self._dtype))
         return self._passes * elements * Tensor((), dtype).item_bytes
 
-    def _with_layout(self, program: Program, is_channels_last: bool) -> Program:
-        inputs = {}
-        for name in self._laid_out:
-            tensor = program.inputs[name]
-            inputs[name] = _channels_last(tensor) if is_channels_last else replace(tensor, strides=None)
-        return program.with_inputs(inputs)
-
     def build(self, point: Point) -> Program | None:
-        """Return the program for a point, or None if its sizes make no valid call."""
-        program = self._parameters.build(self._sizes(point))
-        if program is None:
-            return None
-        values = dict(point)
-        if "layout" in values:
-            program = self._with_layout(program, values["layout"] == "channels_last")
-        if values.get("misaligned") is False:
-            aligned = replace(program.inputs[self._first], offset=0)
-            program = program.with_inputs({self._first: aligned})
-        unset = {setting for name, setting in self._settings.items() if not values[name]}
-        settings = {name: value for name, value in program.settings.items() if name not in unset}
-        dtype = str(values.get("dtype", self._dtype))
-        return retyped(replace(program, settings=settings), self._dtype, dtype)
+        """Return the program for a point, or None if it is no valid call."""
+        program, values = self._parameters.build(self._sizes(point)), dict(point)
+        for name in self.offsets if program else ():
+            moved = functools.partial(replace, offset=int(values[name]))
+            program = program and with_operand(program, name.removesuffix(_OFFSET), moved)
+        for choice in self._choices:
+            value = values[choice.name]
+            assert isinstance(value, str | bool)
+            program = program and choice.apply(program, value)
+        return program

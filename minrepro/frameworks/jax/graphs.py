@@ -293,5 +293,5 @@ class Lifter:
         except Opaque:
             return None
         call = Call(recorded["call"], tuple(args), location=recorded.get("location"))
-        self._calls.append(replace(call, results=self._stand_in(call, returns_many=False)))
+        self._calls.append(replace(call, results=self._stand_in(call, bool(recorded.get("many")))))
         return self._program()

@@ -134,8 +134,9 @@ def _nests(transforms: list[str]) -> list[tuple[str, ...]]:
 def _under(program: Program, nest: tuple[str, ...], graph: dict[str, Any]) -> Program:
     """Return the program under these transforms, with the user's mesh and with a branch that depends on a tensor."""
     if not DERIVATIVES.isdisjoint(nest):
-        # Scalars are mostly constants, such as the start of a reduction, and some cannot be differentiated.
-        program = program.map_inputs(lambda tensor: replace(tensor, requires_grad=tensor.is_float and tensor.rank > 0))
+        # A primitive's scalars are mostly constants, such as the start of a reduction, and cannot be differentiated.
+        least_rank = int(any(call.target.startswith("jax.lax.") for call in program.calls))
+        program = program.map_inputs(lambda t: replace(t, requires_grad=t.is_float and t.rank >= least_rank))
     program = within(program, *nest).with_inputs({PREDICATE: Tensor((), "bool", graph["device"])})
     options = {"cond": (Arg.option(PREDICATE, Ref(PREDICATE)),)}
     if graph.get("mesh"):

@@ -17,8 +17,8 @@ class JaxPaste(Paste):
     def __init__(self, program: Program) -> None:
         super().__init__(JaxWriter, program)
 
-    def narrowed(self, expression: str, dtype: str) -> list[str]:
-        return [f"out = {expression}.astype(jnp.{dtype})"]
+    def narrowed(self, expression: str, dtype: str | None) -> list[str]:
+        return [f"out = {expression}.astype(jnp.{dtype})" if dtype else f"out = {expression}"]
 
     def harness(self) -> tuple[list[str], list[str]]:
         step = ["out = jax.tree.leaves(attempt(*operands))[0]", "return out.sum(), out"]

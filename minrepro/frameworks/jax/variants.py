@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.variants import batch_splits, in_float32, on_gpu, with_settings, without_region
-from minrepro.model.program import Arg, Program, Region
+from minrepro.model.program import Arg, Call, Program, Region
 from minrepro.model.variant import Variant
 
 LOOP = Region("scan")
@@ -35,6 +35,24 @@ def _unrolled(program: Program) -> Program:
     return replace(program, calls=tuple(replace(c, regions=tuple(map(unrolled, c.regions))) for c in program.calls))
 
 
+def _without_right_window(program: Program) -> Program:
+    """A causal call sees nothing to the right, so its window may as well end at the query."""
+
+    def respelt(call: Call) -> Call:
+        window = call.get("local_window_size")
+        if window is None or not call.get("is_causal"):
+            return call
+        return call.with_values(local_window_size=(window[0] if isinstance(window, tuple) else window, 0))
+
+    return replace(program, calls=tuple(map(respelt, program.calls)))
+
+
+_LEFT_WINDOW = Variant(
+    name="with a window that ends at the query",
+    advice="give the causal call a window with no right side",
+    rewrite=_without_right_window,
+    respells_call=True,
+)
 _ATTENTION = Variant(
     name="with XLA's attention in place of cuDNN's",
     advice='implementation="xla"',
@@ -84,4 +102,10 @@ _OF_THE_COMPILER = [
 def variants(batched: Callable[[Program], list[str]], phase: str | None) -> list[Variant]:
     split = "[{tensor}[i : i + {size}] for i in range(0, len({tensor}), {size})]"
     splits = batch_splits(batched, split, joined="jnp.concatenate({})")
-    return [_ATTENTION, *(_OF_THE_COMPILER if phase != "trace" else ()), *in_float32("{}.astype(jnp.float32)"), *splits]
+    return [
+        _LEFT_WINDOW,
+        _ATTENTION,
+        *(_OF_THE_COMPILER if phase != "trace" else ()),
+        *in_float32("{}.astype(jnp.float32)"),
+        *splits,
+    ]

@@ -16,8 +16,8 @@ class TensorFlowPaste(Paste):
     def __init__(self, program: Program) -> None:
         super().__init__(TensorFlowWriter, program)
 
-    def narrowed(self, expression: str, dtype: str) -> list[str]:
-        return [f"out = tf.cast({expression}, tf.{dtype})"]
+    def narrowed(self, expression: str, dtype: str | None) -> list[str]:
+        return [f"out = tf.cast({expression}, tf.{dtype})" if dtype else f"out = {expression}"]
 
     def harness(self) -> tuple[list[str], list[str]]:
         regions = self.program.regions

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from minrepro.frameworks.families import is_heavy
-from minrepro.frameworks.tensorflow.calls import COMPILED, FUNCTION, TAPE
+from minrepro.frameworks.tensorflow.calls import COMPILED, FUNCTION
 from minrepro.frameworks.variants import batch_splits, in_float32, on_gpu, variable, without_region
 from minrepro.model.program import Call, Program
 from minrepro.model.variant import Variant
@@ -26,8 +26,8 @@ def _uncompiled(program: Program) -> Program:
 _OF_KERNELS = [
     Variant(
         name="without jit_compile",
-        advice="leave out jit_compile=True",
-        applies=lambda program: COMPILED in program.regions and TAPE in program.regions,
+        advice="jit_compile=False",
+        applies=lambda program: COMPILED in program.regions,
         rewrite=_uncompiled,
     ),
     without_region("function", name="outside tf.function", advice="run this part eagerly, outside tf.function"),

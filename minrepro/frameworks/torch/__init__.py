@@ -22,6 +22,7 @@ from minrepro.frameworks.torch import (
     privacy,
     ranks,
     rules,
+    usage_rules,
     variants,
 )
 from minrepro.frameworks.torch.calls import OPERATORS, RNN_MODULES, library_modules
@@ -29,6 +30,7 @@ from minrepro.frameworks.torch.checks import TorchChecks
 from minrepro.frameworks.torch.pasting import TorchPaste
 from minrepro.frameworks.torch.regions import OPAQUE, with_compile_options
 from minrepro.frameworks.torch.render import TorchWriter
+from minrepro.frameworks.usage_rules import UsageRule
 from minrepro.model.coarsening import Coarsening
 from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.literals import Ref
@@ -98,6 +100,9 @@ class Torch(Framework):
 
     def other_departures(self, view: CallView) -> Iterator[Departure]:
         return domains.departures(view)
+
+    def usage_rules(self) -> Sequence[UsageRule]:
+        return (*usage_rules.RULES, *super().usage_rules())
 
     def smaller_code(self, program: Program, index: int) -> Iterator[Program]:
         return kernels.smaller_kernels(program, index) if kernels.is_launch(program.calls[index]) else iter(())

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 from minrepro.model.literals import Ref
 from minrepro.model.recording import Event, Recording
+
+_INDEX = re.compile(r"index|indices|target")  # the parameters that choose among the first operand's items
 
 
 def _limit(event: Event) -> tuple[int, int | None] | None:
@@ -25,7 +29,14 @@ def offending_index(event: Event, recording: Recording) -> tuple[int, int] | Non
     if not event.operands or (found := _limit(event)) is None:
         return None
     (limit, ignored), wraps = found, event.call.name.endswith("etitem__")
-    indices = [i for i, operand in enumerate(event.operands) if operand.tensor.dtype in ("int32", "int64")]
+    roles = {arg.value.name: arg.name or "index" for arg in event.call.args if isinstance(arg.value, Ref)}
+    integers = [i for i, operand in enumerate(event.operands) if operand.tensor.dtype in ("int32", "int64")]
+    is_lookup = event.call.name.startswith("embedding") or event.call.name == "one_hot"
+    indices = [
+        i
+        for i in integers
+        if (roles.get(str(i)) != "offsets" if is_lookup else i > 0 and _INDEX.search(roles.get(str(i), "")))
+    ]
     for index in indices[-1:]:
         if (data := recording.values.get(f"{event.serial}.{index}")) is not None:
             array = data.array

@@ -65,6 +65,9 @@ def departures(view: CallView) -> Iterator[Departure]:
     """One message covers all the ways in which the tensors of a weight may differ, so each way is told apart here."""
     tensors = {name: [view.program.tensors[ref.name] for ref in refs] for name, refs in _lists(view.call).items()}
     weights = tensors.pop("params")
+    counts = _lists(view.call).get(f"{OPTIMIZER_STATE}step", ())
+    if any(view.call.operands.count(count.name) > 1 for count in counts):
+        yield Departure("a count of steps serves as something else too")
     for name, others in tensors.items():
         what = "a gradient" if name == "grads" else "the state"
         for weight, other in zip(weights, others):

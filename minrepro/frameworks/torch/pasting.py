@@ -29,11 +29,11 @@ class TorchPaste(Paste):
     def legend(self) -> str:
         return super().legend + (", rnn for the layer" if self._is_layer else "")
 
-    def narrowed(self, expression: str, dtype: str) -> list[str]:
+    def narrowed(self, expression: str, dtype: str | None) -> list[str]:
         if self._is_layer:
             line = f"out = {expression.replace('rnn(', 'rnn.float()(', 1)}"
         else:
-            line = f"out = {expression}.to(torch.{dtype})"
+            line = f"out = {expression}.to(torch.{dtype})" if dtype else f"out = {expression}"
         return [f'with torch.autocast("{"cuda" if self.program.on_gpu else "cpu"}", enabled=False):', *indented([line])]
 
     def reference(self, batched: list[str]) -> list[str] | None:
@@ -51,6 +51,7 @@ class TorchPaste(Paste):
         wait = ["torch.cuda.synchronize()"] if self.program.on_gpu else []
         sample = [
             "first = (out[0] if out.dim() else out).detach().flatten()",
+            "first = torch.view_as_real(first).flatten() if first.is_complex() else first",
             "return first[:: len(first) // 256 + 1].double().tolist()",
         ]
         after = [*wait, "def run():", *indented([*run, *wait, "return out"]), "def sample_of(out):", *indented(sample)]

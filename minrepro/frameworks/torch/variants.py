@@ -165,6 +165,7 @@ _LAYOUTS = [
         advice="make the operands contiguous",
         rewrite=lambda program: program.map_inputs(lambda tensor: replace(tensor, strides=None, offset=0)),
         operands=_copies,
+        only_moves_data=True,
         is_same_call=False,
     ),
     Variant(
@@ -173,6 +174,7 @@ _LAYOUTS = [
         applies=_has_images,
         rewrite=lambda program: program.map_inputs(_channels_last),
         operands=_images,
+        only_moves_data=True,
         is_same_call=False,
     ),
 ]

@@ -24,8 +24,8 @@ _MAX_CALLS_OF_A_GRAPH = 200
 _calls: dict[int, tuple[Any, dict[str, Any]]] = {}
 
 
-def is_remembered(traceback: Any) -> bool:
-    return id(traceback) in _calls
+def call_behind(traceback: Any) -> dict[str, Any] | None:
+    return _calls.get(id(traceback), (None, None))[1]
 
 
 def remember_call(traceback: Any, call: dict[str, Any]) -> None:
@@ -94,7 +94,7 @@ class Encoder:
         return list(self._calls.values())[:_MAX_CALLS_OF_A_GRAPH]
 
     def _note_call(self, equation: Any) -> None:
-        _, call = _calls.get(id(equation.source_info.traceback), (None, None))
+        call = call_behind(equation.source_info.traceback)
         if call is not None:
             operands = [arg["value"] for arg in call["args"] if isinstance(arg["value"], dict)]
             known = self._calls.setdefault(str((call["call"], call["location"], operands)), {**call, "primitives": []})

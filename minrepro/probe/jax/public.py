@@ -13,7 +13,7 @@ from typing import Any, Iterator, Mapping, NamedTuple
 import jax
 
 from ..locations import PROBE, format_line, user_line
-from .graphs import Encoder, describe_array, is_remembered, placement, remember_call
+from .graphs import Encoder, call_behind, describe_array, placement, remember_call
 from .transforms import JAX_FOLDER
 
 _PUBLIC_MODULES = {
@@ -34,6 +34,7 @@ _STRUCTURAL = re.compile(
     r"shape|size|ax[ie]s|dim|reps|pad|section|stride|perm|dilation|window|source|destination|shift|precision"
     r"|(start|limit)_indices|^s$"
 )
+_SEVERAL = re.compile(r"tuple|list|Sequence|Result")  # in the annotation of what a function returns
 _REQUIRED = inspect.Parameter.empty
 
 
@@ -94,7 +95,8 @@ def _described(function: _Function, given: Mapping[str, Any]) -> dict[str, Any]:
         value = value if _STRUCTURAL.search(name) else _without_data(value)
         if not is_optional or value != encode(parameter.default):
             args.append({"name": name, "value": value, "optional": is_optional})
-    return {"call": function.target, "args": args}
+    returns_many = bool(_SEVERAL.search(str(function.signature.return_annotation)))
+    return {"call": function.target, "args": args, "many": returns_many}
 
 
 def _wrapped_by(frame: FrameType) -> Any:
@@ -136,7 +138,7 @@ def _frames_of_jax(frame: FrameType | None) -> Iterator[FrameType]:
 
 def note_call(traceback: Any, frame: FrameType | None) -> None:
     """Remember the outermost public function under way at `frame`, where JAX has made the traceback of an equation."""
-    if is_remembered(traceback):  # a transform makes the equation from another, whose traceback it gets
+    if call_behind(traceback):  # a transform makes the equation from another, whose traceback it gets
         return
     for each in reversed(list(_frames_of_jax(frame))):
         if function := _called_in(each):

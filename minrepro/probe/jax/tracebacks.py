@@ -13,7 +13,7 @@ from jax._src import core
 
 from ..locations import frames_of, installed_package, is_users
 from .around import changed_carry, mesh_in, refused_shard_map
-from .graphs import Encoder, location_in, open_jaxpr
+from .graphs import Encoder, call_behind, location_in, open_jaxpr
 from .public import public_call
 from .transforms import JAX_FOLDER, transforms_of
 
@@ -59,7 +59,8 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
     own = [frame for frame in frames[_after_last_caller(codes) :] if _is_jax(frame.f_code)]
     if not own:
         return None
-    encoder, graphs, seen, origin = Encoder(), [], set(), None
+    encoder, graphs, seen = Encoder(), [], set()
+    origin = made_by = None
     for frame in reversed([frame for frame in frames if _is_jax(frame.f_code)]):
         scope = frame.f_locals
         if frame.f_code.co_name == "bind" and isinstance(scope.get("self"), core.Primitive):
@@ -70,6 +71,8 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
             candidates = [scope.get("jaxpr")]
             # A transform or a lowering walks through a jaxpr, and this is the equation that it had come to.
             equation = scope.get("eqn")
+            if made_by is None and len(graphs) < 2 and isinstance(equation, core.JaxprEqn):
+                made_by = call_behind(equation.source_info.traceback)
             if not graphs and isinstance(equation, core.JaxprEqn):
                 graphs.append(encoder.alone(equation))
                 origin = _origin(equation)
@@ -81,7 +84,8 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
                 graphs.append(encoder.jaxpr(jaxpr))
     return {
         "jaxprs": graphs,
-        "call": next(filter(None, map(public_call, own)), None),
+        # A transform of a jitted function fails outside that function's frame.
+        "call": next(filter(None, map(public_call, own)), None) or made_by,
         "loop": changed_carry(own, encoder),
         "shard_map": refused_shard_map(own, encoder),
         "transforms": transforms_of(codes),

@@ -122,7 +122,8 @@ def read_export(error: BaseException) -> tuple[dict[str, Any], bool] | None:
         [] if entry is None else [frame.f_locals for frame in frames[entry:] if "/torch/" in frame.f_code.co_filename]
     )
     graph = next(_graphs(scopes[::-1]), None)
-    if graph is None:
+    # Which end of a range is broken depends on the very sizes, and the error has the same words for both.
+    if graph is None or "in the specified range" in str(error):
         return None
     nodes = list(graph.nodes)
     is_finished = nodes[-1].op == "output"

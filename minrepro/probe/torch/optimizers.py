@@ -55,5 +55,7 @@ def record_failed_step(recorder: Recorder, error: BaseException) -> None:
         step = None if OUT_OF_MEMORY.search(message_of(error)) else _failed_step(error)
         if step is not None:
             kind, arguments = step
-            record = recorder.begin(kind, Callee(OPTIMIZERS + kind.__name__), (), arguments, parent=0)
+            lines = [(frame.f_code.co_filename, number) for frame, number in frames_of(error.__traceback__)]
+            line = next((line for line in reversed(lines) if is_users(line[0])), None)
+            record = recorder.begin(kind, Callee(OPTIMIZERS + kind.__name__), (), arguments, parent=0, line=line)
             recorder.journal.raised(record.serial, error)

@@ -174,7 +174,9 @@ class Recorder:
         parent: int,
         aten: bool = False,
         node: Any = None,
+        line: tuple[str, int] | None = None,
     ) -> Record:
+        """Record a call before it runs. `line` is the user's, where the stack no longer shows it."""
         args, kwargs = callee.without_data(args, kwargs)
         self.has_checked_gradient |= callee.has_checked_gradient
         storages: list[int] = []
@@ -183,7 +185,7 @@ class Recorder:
         node = node or torch._C._current_autograd_node()
         is_written = not (aten or callee.is_node)
         regions = _regions() if is_written else ((True, False), (), ())
-        line = user_line(sys._getframe(2)) if is_written or not node else None
+        line = line or (user_line(sys._getframe(2)) if is_written or not node else None)
         flags = settings.snapshot() if callee.reads_settings else None
         key: Hashable = (function, callee.target, regions, line, flags, node is None, *kwargs, *keys)
         template = self.journal.template(key)

@@ -122,8 +122,15 @@ class Search:
         # A limit of 2^n is first passed by 2^n + 1.
         above = [{name: passing + 1}] if _SCANNED < passing < size - 2 else []
         lower = [{name: size - step} for step in steps]
-        if not self._first(above, lower) and self._first(lower):
+        if self._first(above, lower):
+            self._keep_misaligned(name)
+        elif self._first(lower):
             self._bisect(name, passing, size - self.sizes[name])
+
+    def _keep_misaligned(self, name: str) -> None:
+        """2^n + 1 may fail because it is odd, and not because it is large. Then so does each smaller such size."""
+        while self.sizes[name] > _ALWAYS_SEARCHED + 1 and self._first([{name: self.sizes[name] // 2 + 1}]):
+            pass
 
     def _lowest_of(self, name: str, sizes: list[int]) -> None:
         """The two largest come first: a size that matters is seldom far above its threshold."""

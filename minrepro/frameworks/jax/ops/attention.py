@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from minrepro.frameworks.binding import Binding, Slot
+from minrepro.frameworks.binding import Slot
 from minrepro.frameworks.building import Builder, Usage, laid_out, options
 from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.domains import Departure, fully_masked_rows, ranks, with_open_mask
 from minrepro.frameworks.jax.custom import ATTENTION
 from minrepro.frameworks.jax.ops import finished
+from minrepro.frameworks.masks import MaskedBinding
 from minrepro.model.literals import Ref
 from minrepro.model.program import Program
 from minrepro.model.tensor import Values
@@ -21,10 +22,10 @@ _OPERANDS, _MASKS = ("query", "key", "value"), ("mask", "bias")
 _LENGTH_FIRST = (0, 2, 1, 3)
 
 
-class JaxAttention(Binding[Attention]):
+class JaxAttention(MaskedBinding):
     """The operands have the length before the heads. A mask has the heads first."""
 
-    op_type = Attention
+    masks = _MASKS
     targets = frozenset(("dot_product_attention",))
 
     def read(self, view: CallView) -> Attention:

@@ -50,6 +50,21 @@ class JaxMatmul(MatrixBinding):
             precision=precision_of(view),
         )
 
+    def transposed(self, view: CallView, name: str) -> Program | None:
+        labels, tensor, numbers = self.labels(view)[name], view.tensor(name), view.call.get("dimension_numbers")
+        if tensor is None or not isinstance(numbers, tuple) or "inner" not in labels:
+            return None
+        first, second = (axis for axis, label in enumerate(labels) if label != "batch")
+        other = {first: second, second: first}
+        shape = tuple(tensor.shape[other.get(axis, axis)] for axis in range(tensor.rank))
+        contracted = {
+            side: tuple(i for i, label in enumerate(each) if label == "inner")
+            for side, each in self.labels(view).items()
+        }
+        contracted[name] = tuple(other[axis] for axis in contracted[name])
+        moved = view.with_call(view.call.with_values(dimension_numbers=(tuple(contracted.values()), numbers[1])))
+        return moved.with_tensors(**{name: tensor.resized(shape)})
+
     def rewrites(self, view: CallView) -> Iterator[Program | None]:
         """Yield any contraction as a product of vectors, of matrices, or of batches of matrices."""
         labels = self.labels(view)

@@ -39,6 +39,15 @@ class TensorFlowMatmul(MatrixBinding):
         transpose_a, transpose_b = _transposes(view)
         return replace(op, transpose_a=transpose_a, transpose_b=transpose_b)
 
+    def transposed(self, view: CallView, name: str) -> Program | None:
+        index, tensor = list(self.labels(view)).index(name), view.tensor(name)
+        if tensor is None:
+            return None
+        flag = (("adj_x", "adj_y") if view.call.name.startswith("Batch") else ("transpose_a", "transpose_b"))[index]
+        flipped = view.with_options(**{flag: (not _transposes(view)[index], False)})
+        *batch, first, second = tensor.shape
+        return flipped.with_tensors(**{name: tensor.resized((*batch, second, first))})
+
     def can_build(self, op: Matmul, usage: Usage) -> bool:
         return not op.dtype.startswith(("int8", "float8"))
 

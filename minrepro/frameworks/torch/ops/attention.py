@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from minrepro.frameworks.binding import Binding, Slot
+from minrepro.frameworks.binding import Slot
 from minrepro.frameworks.building import Builder, Usage, options
 from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.domains import Departure, fully_masked_rows, ranks, with_open_mask
+from minrepro.frameworks.masks import MaskedBinding
 from minrepro.frameworks.torch.ops import FUNCTIONAL, finished
 from minrepro.model.program import Program
 from minrepro.model.strides import Shape, dense_strides
@@ -32,10 +33,10 @@ def _order(view: CallView) -> Shape:
     return _AXES_BY_RANK[rank]
 
 
-class TorchAttention(Binding[Attention]):
+class TorchAttention(MaskedBinding):
     """An operand may lack the axis of the heads, or that of the batch too."""
 
-    op_type = Attention
+    masks = ("attn_mask",)
     targets = frozenset((PUBLIC, *_KERNELS, *(f"{kernel}_backward" for kernel in _KERNELS)))
     relatives = frozenset(
         (

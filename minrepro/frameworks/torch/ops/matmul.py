@@ -77,6 +77,14 @@ class TorchMatmul(MatrixBinding):
             else _USUAL_RESULTS.get(view.call.name),
         )
 
+    def transposed(self, view: CallView, name: str) -> Program | None:
+        tensor = view.tensor(name)
+        if tensor is None:
+            return None
+        *batch, rows, columns = range(tensor.rank)
+        order = None if _is_column_major(tensor) else (*batch, columns, rows)
+        return view.with_tensors(**{name: replace(tensor, strides=dense_strides(tensor.shape, order))})
+
     def not_rebuilt(self, op: Matmul, usage: Usage) -> list[str]:
         return lost_cast(op)
 
