@@ -129,13 +129,14 @@ def opinions_on(
     # The CPU may take long at the original size, and is not needed once another back end has passed.
     is_settled = any(each.works and each.variant.is_same_call for each in tried)
     on_cpu = [] if is_settled else _on_cpu(program, first.program, subject, oracle)
+    checks_own_values = wording_of(failure.title).is_check and not first.has_guessed_values
     working = [each.variant for each in (*on_cpu, *tried) if each.works]
     return replace(
         opinions,
         passes_as_is=next((twin.name for twin in working if twin.is_same_call), None),
         passes_changed=next((twin.name for twin in working if not twin.is_same_call), None),
         passes_in_layout=next((twin.name for twin in working if twin.only_moves_data), None),
-        passes_on_other_values=wording_of(failure.title).is_check and _passes(_with_zeros, program, oracle),
+        passes_on_other_values=checks_own_values and _passes(_with_zeros, program, oracle),
         passes_forward=not is_settled and _passes(_without_gradients, program, oracle),
         rejection=_rejection([*on_cpu, *tried], program, first, subject, failure.title),
         fails_on_cpu=any(each.large is not None and each.large.same for each in on_cpu),

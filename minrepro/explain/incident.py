@@ -92,7 +92,8 @@ def _origin(storage: int, earlier: list[Event], writes: list[Event]) -> str | No
         if write.operands[0].storage == storage:
             return f"last written in place {_by_whom(write)}"
     for maker in earlier:
-        if any(output.storage == storage for output in maker.outputs):
+        is_a_view = any(operand.storage == storage for operand in maker.operands)
+        if not is_a_view and any(output.storage == storage for output in maker.outputs):
             return f"made {_by_whom(maker)}"
     return None
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from minrepro.model.literals import Lambda
 from minrepro.model.program import Program
 from minrepro.model.tensor import Tensor
 
@@ -29,7 +30,8 @@ def _operands_differ(program: Program, describe: Callable[[Tensor], str | None])
     for call in program.calls:
         is_cast = any(region.kind == "autocast" for region in call.regions)
         described = {describe(program.tensors[name]) for name in call.operands} - {None}
-        if len(described) > 1 and not is_cast and not call.sink:
+        is_an_op = not call.sink and not any(isinstance(arg.value, Lambda) for arg in call.args)
+        if len(described) > 1 and is_an_op and not is_cast:
             return True
     return False
 

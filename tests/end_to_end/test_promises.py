@@ -92,4 +92,5 @@ def test_what_only_the_first_release_stored_is_migrated():
     }
     new = migrated(Recording, old)
     assert new["graphs"]["1"]["options"] == {"backend": "aot_eager"} and new["details"]["type"] == "wrong-value"
-    assert migrated(ProgramGuess, {"description": "the op alone, on guessed values"})["has_guessed_values"]
+    guess = {"description": "the op alone, on guessed values", "program": {"inputs": {}, "calls": []}}
+    assert migrated(ProgramGuess, guess)["has_guessed_values"]

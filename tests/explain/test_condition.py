@@ -1,9 +1,11 @@
 """The search for a condition, against rules that stand in for a faulty kernel."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
+from minrepro.explain.condition.documented import words_for
 from minrepro.explain.condition.infer import search, space_around
 from minrepro.frameworks import framework_named
 from minrepro.model.literals import Ref
@@ -31,7 +33,7 @@ def condition_of(rule, call, reduced=None):
         (lambda q: q["output_elements"] >= 4096, "output_elements >= 4096"),
         (
             lambda q: q["in_channels"] % 4 and q["dtype"] == "float16",
-            "dtype == 'float16' and in_channels % 4 != 0",
+            "in_channels % 4 != 0 and dtype == 'float16'",
         ),
         (
             lambda q: q["batch"] <= 12 and q["kernel[0]"] == q["kernel[1]"],
@@ -57,7 +59,8 @@ def test_a_claim_is_narrowed_to_what_a_formula_fits():
         return q["batch"] >= 128 if is_usual else random.Random(str(q)).random() < 0.5
 
     found = condition_of(rule, attention(200, 1, 8, 16), attention(128, 1, 8, 16))
-    assert "head_dim == 16" in found.expression and found.expression.endswith("(batch >= 128)")
+    assert "head_dim == 16" in found.scope and found.expression == f"(batch >= 128) and {found.scope}"
+    assert eval(found.expression, found.call)
     assert "as in your call" in found.text
 
 
@@ -68,7 +71,7 @@ def test_noise_gets_no_condition():
     assert condition_of(rule, attention(200, 1, 8, 16)) is None
 
 
-def test_a_narrow_claim_names_what_was_varied():
+def test_a_claim_that_only_restates_the_users_call_is_not_made():
     call = program("conv2d", input=(300, 6, 20, 24), weight=(10, 6, 3, 3))
     space = space_around(call, call, framework_named("torch"))
     own = space.quantities(space.start)
@@ -77,4 +80,41 @@ def test_a_narrow_claim_names_what_was_varied():
         is_usual = all(q[name] == own[name] for name in own if name not in ("batch", *space.derived))
         return is_usual or random.Random(str(q)).random() < 0.5
 
-    assert condition_of(rule, call).text.startswith("With all but batch as in your call, it fails at every size")
+    assert condition_of(rule, call) is None
+
+
+def test_a_mask_is_varied():
+    call = program(
+        "scaled_dot_product_attention", **dict.fromkeys(("query", "key", "value"), (6, 2, 8, 16)), attn_mask=(8, 1)
+    )
+    call = call.with_inputs({"attn_mask": replace(call.inputs["attn_mask"], offset=3)})
+    found = condition_of(lambda q: q["mask_broadcasts_keys"] and q["mask_offset"] % 8, call)
+    assert (found.expression, found.scope) == ("mask_broadcasts_keys and mask_offset % 8 != 0", "True")
+
+
+def test_a_transposition_is_varied_and_an_alignment_is_no_bound():
+    call = program("linear", input=(149, 64), weight=(32, 64))
+    call = call.with_inputs({"input": replace(call.inputs["input"], strides=(1, 149))})
+    found = condition_of(lambda q: q["transpose_a"] and q["rows"] % 4, call)
+    assert found.expression == "rows % 4 != 0 and transpose_a"
+
+
+def test_a_setting_that_is_off_reads_as_off():
+    call = replace(attention(4, 2, 8, 16), settings={"sdp.flash": False})
+    assert condition_of(lambda q: not q["sdp_flash"], call).expression == "not sdp_flash"
+
+
+def test_an_op_without_a_family_has_the_names_of_its_parameters():
+    call = program("grid_sample", input=(6, 8, 5, 7), grid=(6, 9, 11, 2))
+    found = condition_of(lambda q: q["grid_shape[1]"] * q["grid_shape[2]"] >= 50, call)
+    assert found.expression == "grid_shape[1] * grid_shape[2] >= 50" and eval(found.expression, found.call)
+
+
+def test_sizes_that_are_only_guessed_to_be_coupled_are_part_of_the_scope():
+    found = condition_of(lambda q: q["input_shape[0]"] >= 128, program("mse_loss", input=(200, 3), target=(200, 3)))
+    assert "input_shape[0] == target_shape[0]" in found.scope and found.expression.startswith("(input_shape[0] >= 128)")
+
+
+def test_the_modes_of_an_argument_are_read_from_its_paragraph():
+    docstring = "Args:\n    mode (str): ``'near'`` |\n        ``'far'``.\n    edge (str): ``'wrap'``"
+    assert words_for("mode", docstring) == ["near", "far"]

@@ -61,8 +61,16 @@ EVEN = np.full((2, 1, 2), np.log(0.5))
     ],
 )
 def test_departures(program, words):
-    found = [departure.text for departure in TORCH.departures(program)]
+    found = [departure.text for departure in TORCH.departures(program) if "an input holds" not in departure.text]
     assert [words in text for text in found] == ([True] if words else [])
+
+
+def test_a_nan_cannot_turn_into_an_infinity():
+    def departures(number):
+        inputs = {"x": Tensor((2,), values=Values.of(number))}
+        return set(TORCH.departures(Program(inputs, (Call("torch.sqrt", (Arg("input", Ref("x")),)),))))
+
+    assert departures(1e30) < departures(float("nan")) and not departures(-float("inf")) <= departures(float("nan"))
 
 
 def test_every_smaller_ctc_call_is_valid_and_keeps_its_dtypes():

@@ -35,3 +35,18 @@ def test_one_valid_call_is_left(model, options, kind, elements, tmp_path):
     assert "jax.nn.dot_product_attention(" in done.code and "scan" not in done.code
     assert (done.report["failure"]["op"], done.report["cause"]["kind"]) == ("attention", kind)
     assert done.report["reduced"]["elements"] <= elements
+
+
+def test_a_flag_whose_absence_gives_the_same_words_stays(tmp_path):
+    """JAX refuses this valid call because it has lengths. Without `is_causal` it refuses it too, and rightly."""
+    source = """
+        import jax, jax.numpy as jnp
+        q, n = jnp.ones((2, 4, 2, 8), jnp.bfloat16), jnp.array([4, 3])
+        lengths = dict(query_seq_lengths=n, key_value_seq_lengths=n)
+        jax.nn.dot_product_attention(q, q, q, is_causal=True, local_window_size=2, implementation="cudnn", **lengths)
+    """
+    done = run_source(tmp_path, source, env={"PYTHONPATH": str(FIXTURES / "fake_cudnn")})
+    if done.status == 3:
+        pytest.skip("this version does not show the bug")
+    assert "is_causal=True" in done.code and "seq_lengths" in done.code
+    assert any("local_window_size=(2, 0)" in (way["code"] or "") for way in done.report["workarounds"])

@@ -9,9 +9,9 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "wanted", "unwanted", "elements", "error"),
     [
-        pytest.param("half_cholesky", "lax.linalg.cholesky(x)", "scan", 1, "Unsupported dtype float16", marks=slow),
-        pytest.param("eigenvectors", "jax.grad(lambda x: lax.linalg.eig(x)", "jit", 1, "eigenvectors", marks=slow),
-        ("skip_connection", "lax.concatenate(", "jit", 3, "Cannot concatenate"),
+        pytest.param("half_cholesky", "jnp.linalg.cholesky(x)", "scan", 1, "Unsupported dtype float16", marks=slow),
+        pytest.param("eigenvectors", "jax.grad(lambda x: jnp.linalg.eig(x)", "jit", 1, "eigenvectors", marks=slow),
+        ("skip_connection", "jnp.concatenate(", "jit", 3, "Cannot concatenate"),
         pytest.param(
             "while_gradient", "lax.while_loop(", "jit", 1, "Reverse-mode differentiation does not work", marks=slow
         ),
@@ -50,7 +50,7 @@ def test_a_sharded_step_is_tried_on_one_device(reduce_op):
         step(jnp.ones((2, 6, 6), jnp.float16))
     """
     reduced = reduce_op(source, env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})
-    assert reduced.code.splitlines()[-1] == "lax.linalg.cholesky(x)"
+    assert reduced.code.splitlines()[-1] == "jnp.linalg.cholesky(x)"
 
 
 def test_a_missing_hook_is_named_and_the_run_goes_on(tmp_path):

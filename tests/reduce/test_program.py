@@ -120,7 +120,7 @@ def test_finds_the_exact_boundary(threshold):
     assert best.inputs["x"].shape == (threshold,)
 
 
-@pytest.mark.parametrize(("threshold", "near"), [(65536, {32769, 65536, 65535, 65472}), (65537, {65537, 65536})])
+@pytest.mark.parametrize(("threshold", "near"), [(65536, {32769, 65536, 65535, 65472}), (65537, {65537, 65536, 32769})])
 def test_a_limit_at_a_power_of_two_needs_no_bisection(threshold, near):
     program, tried = one_call("op", x=(81920,)), []
 
@@ -131,6 +131,13 @@ def test_a_limit_at_a_power_of_two_needs_no_bisection(threshold, near):
     search = Search(problem_of(program, fails), next(all_size_parameters(program, Rules())))
     search.lower(*search.sizes)
     assert {size for size in tried if size > 16} - {32768} == near
+
+
+def test_a_size_that_fails_because_it_is_odd_stays_odd_and_gets_small():
+    problem = problem_of(one_call("op", x=(149,)), lambda each: (n := each.inputs["x"].elements) > 16 and n % 4 != 0)
+    search = Search(problem, next(all_size_parameters(problem.best, Rules())))
+    search.lower(*search.sizes)
+    assert list(search.sizes.values()) == [17]
 
 
 def test_a_change_of_values_does_not_repeat_the_search_of_pairs():

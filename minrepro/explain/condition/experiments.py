@@ -17,6 +17,7 @@ Run = Callable[[Sequence[Point]], list[bool | None]]
 _REACH = 3  # a size is tried up to this many times the user's
 _EXTRA_REACH = 3  # and this much further, so that a size of 0 or 1 can grow
 _EXPLORING_ROUNDS = 12
+_ROUNDS_WITHOUT_SIZES = 2  # are enough, if no size has made a difference by then
 _BATCH = 16
 _WEIGHT_OF_START = 4  # in exploring, the user's call counts as this many failing calls
 _BISECTED_SWAPS = 3
@@ -228,11 +229,22 @@ class Experiments:
                 return point and self._lower(point)
         return None
 
+    def _have_sizes_mattered(self) -> bool:
+        """Return whether two calls with the same choices have ended differently."""
+        ends = {
+            (tuple(value for name, value in point if name in self._choices), fails)
+            for point, fails in self.outcomes.items()
+            if fails is not None
+        }
+        return len(ends) > len({words for words, _ in ends})
+
     def _explore(self, small: Point) -> None:
         """Run random neighbours of the calls that failed last, and of the user's."""
         self._swap(small)
-        for _ in range(_EXPLORING_ROUNDS):
-            if self._share_left() < _SHARE_TO_EXPLORE:
+        for done in range(_EXPLORING_ROUNDS):
+            if self._share_left() < _SHARE_TO_EXPLORE or (
+                done >= _ROUNDS_WITHOUT_SIZES and not self._have_sizes_mattered()
+            ):
                 return
             recent = self._failing()[-_BATCH:] + [self._space.start] * _WEIGHT_OF_START
             self._try(self._neighbour(self._random.choice(recent)) for _ in range(_BATCH))
