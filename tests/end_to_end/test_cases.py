@@ -14,6 +14,7 @@ from helpers import FIXTURES, minrepro, needs_gpu, python, skip_without
 from minrepro.model import archive
 from minrepro.model.messages import is_from_cudnn
 from minrepro.model.recording import Recording
+from minrepro.report.issue import escaped
 
 STATEMENTS = {
     "torch_speech_lstm": ["length ≥ 65536 (65535 passes)", "torch.backends.cudnn.enabled = False"],
@@ -98,7 +99,7 @@ def test_case(folder, tmp_path):
     issue = (done.out / "issue.md").read_text()
     assert done.code.strip() in issue and "cpu_feature_guard" not in issue
     assert all(text in json.dumps(report, ensure_ascii=False) for text in STATEMENTS.get(folder.name, ()))
-    assert all(need["text"] in issue and need["text"] in done.stdout for need in report["needs"][:1])
+    assert all(escaped(need["text"]) in issue and need["text"] in done.stdout for need in report["needs"][:1])
     if folder.parent.name == "gpu" and is_from_cudnn(report["failure"]["message"]):
         assert "cudnn" in (done.out / "cudnn_api.log").read_text().lower()
     wanted = {**case, "expect": case["repro_expect"], "exits_zero": False} if "repro_expect" in case else case

@@ -136,7 +136,7 @@ def _plainer_regions(region: Region) -> Iterator[Region]:
         others = tuple(other for other in region.options if other != option)
         if option.optional:
             yield replace(region, options=others)
-        if isinstance(items := option.value, tuple):
+        if option.optional and isinstance(items := option.value, tuple):
             shorter = (items[:index] + items[index + 1 :] for index in range(len(items)))
             yield from (replace(region, options=(*others, replace(option, value=each))) for each in shorter)
         if type(option.value) is int and option.value > 2:
