@@ -82,7 +82,8 @@ def test_case(folder, tmp_path):
     case = json.loads((folder / "case.json").read_text())
     skip_without(case["framework"])
     work = shutil.copytree(folder, tmp_path / "work", ignore=shutil.ignore_patterns("best.py", "case.json"))
-    done = minrepro("run", *case.get("options", []), "train.py", *case["args"], cwd=work, env=case.get("env"))
+    arguments = *case.get("options", []), "train.py", *case["args"]
+    done = minrepro("run", *arguments, cwd=work, env=case.get("env"), condition=True)
     if done.status != 0 and not shows_here(folder, work, case):
         pytest.skip("this machine does not show the bug")
 

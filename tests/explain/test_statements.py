@@ -10,7 +10,7 @@ def test_a_usage_error_is_named_as_such_with_what_changed(tmp_path):
         for batch in torch.randn(9, 6).split(4):
             norm(batch).sum().backward()
     """
-    done = run_source(tmp_path, source)
+    done = run_source(tmp_path, source, condition=True)
     assert done.report["cause"]["kind"] == "usage"
     assert "batch was 4, and is now 1" in done.stdout
     assert "torch.zeros(1, 1)" in done.code

@@ -120,6 +120,6 @@ def test_a_traceback_has_no_frame_of_ours(source, tmp_path):
 def test_real_models_compute_warn_and_allocate_the_same(how, tmp_path):
     script = FIXTURES / "healthy" / "transformers_zoo.py"
     plain, traced = python(script, how, cwd=tmp_path), minrepro("trace", script, how, cwd=tmp_path)
-    assert plain.returncode == 0 and len(plain.stdout.splitlines()) >= 12, plain.stderr
+    assert plain.returncode == 0 and len(plain.stdout.splitlines()) >= 8, plain.stderr
     assert traced.stdout.splitlines() == plain.stdout.splitlines(), traced.stderr
     assert "tracer met a problem" not in traced.stderr

@@ -73,7 +73,7 @@ SCRIPTS = {
 
 
 def shared_texts(script, folder):
-    done = minrepro("run", script, cwd=folder)
+    done = minrepro("run", script, cwd=folder, condition=True)
     assert done.report["verdict"] == "reproduced", done.stderr
     minrepro("trace", script, out="crash.minrepro", cwd=folder)
     with zipfile.ZipFile(folder / "crash.minrepro") as recording:
@@ -163,7 +163,7 @@ def marks_in(path):
 def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name, tmp_path):
     ending, is_reproducible = ENDINGS[name]
     (tmp_path / "train.py").write_text(MARKED + textwrap.dedent(SCALARS[name.partition(":")[0]]) + ending)
-    done = minrepro("run", "--no-source", "train.py", cwd=tmp_path)  # the marks are part of its code
+    done = minrepro("run", "--no-source", "train.py", cwd=tmp_path, condition=True)  # the marks are part of its code
     assert re.search(MARKS, done.stdout + done.stderr) and "failure" in done.report
     recorded = minrepro("trace", "train.py", out="crash.minrepro", cwd=tmp_path).out
     for path in filter(Path.exists, [*done.out.iterdir(), recorded]):

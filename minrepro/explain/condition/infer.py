@@ -5,6 +5,7 @@ Where no formula fits all calls, or trials are slow, fewer things are varied, an
 
 from __future__ import annotations
 
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,7 @@ from minrepro.model.report import Condition, Note
 from minrepro.model.size_parameters import SizeParameters
 from minrepro.reduce.program.slots import GROUPINGS, slot_parameters
 
+SKIP_VARIABLE = "MINREPRO_NO_CONDITION"
 _SECONDS = 30.0  # for each scope
 _SECONDS_IF_COMPILED = 12.0
 _LEAST_SECONDS = 1e-3
@@ -200,7 +202,7 @@ def find_condition(
     call: Program, reduced: Program, framework: Framework, oracle: Oracle[Program]
 ) -> tuple[Condition | None, list[Note]]:
     """Return when the op fails, or a note that no simple rule was found. `call` is the user's op alone, at its size."""
-    if space_around(call, reduced, framework) is None:
+    if os.environ.get(SKIP_VARIABLE) or space_around(call, reduced, framework) is None:
         return None, []
     trials, runs = oracle.trials, _Runs(call, framework, oracle)
     space = space_around(call, reduced, framework, runs.side_choices_that_matter())
