@@ -123,6 +123,9 @@ class Experiments:
     def _failing(self) -> list[Point]:
         return [point for point, fails in self.outcomes.items() if fails]
 
+    def _passing(self) -> list[Point]:
+        return [point for point, fails in self.outcomes.items() if fails is False]
+
     def _size(self, name: str, now: int) -> int:
         """Draw a size, with each order of magnitude as likely as any other."""
         floor = self._floors[name]
@@ -299,7 +302,7 @@ class Experiments:
 
     def _unshown(self, formula: Formula) -> Iterator[tuple[Term, Sequence[Term]]]:
         """Yield each term that no pair of calls has shown: one that fails, and a neighbour that breaks only it."""
-        passing = [point for point, fails in self.outcomes.items() if fails is False]
+        passing = self._passing()
         for group in formula.groups:
             failing = self._failing_by(group)
             for term in group:
@@ -323,7 +326,7 @@ class Experiments:
 
     def _gaps_of(self, formula: Formula) -> list[_Gap]:
         """Return, for each bound that no two calls have closed in on, a pair that differs in one size across it."""
-        passing = [point for point, fails in self.outcomes.items() if fails is False]
+        passing = self._passing()
         gaps = []
         for group in formula.groups:
             for term in (term for term in group if term.has_gap and term not in self._closed_in):

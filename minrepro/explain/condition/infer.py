@@ -77,12 +77,14 @@ def _condition(found: Finding, space: CallSpace, calls: int) -> Condition | None
     if formula.is_always_true and found.held:
         return None
     held = [str(term) for term in (*space.assumed, *(Term((name,), "==", value) for name, value in found.held.items()))]
-    scope, expression, text = " and ".join(held) or "True", str(formula), f"It fails {_when(formula)}."
+    scope = " and ".join(held) or "True"
+    when = _when(formula)
+    expression, text = str(formula), f"It fails {when}."
     if held:
         expression = scope if formula.is_always_true else f"({formula}) and {scope}"
         is_long = len(held) > _MOST_HELD_IN_WORDS and found.varied
         others = f"all but {', '.join(found.varied)}" if is_long else ", ".join(held)
-        text = f"With {others} as in your call, it fails {_when(formula)}. No claim is made for other calls."
+        text = f"With {others} as in your call, it fails {when}. No claim is made for other calls."
     return Condition(expression, text, found.tested, found.agreed, calls, scope, space.own_call)
 
 

@@ -89,12 +89,12 @@ class CallSpace:
 
     def _echoes_and_constants(self) -> tuple[dict[str, str], dict[str, int]]:
         """Return the numbers that always equal an earlier one, with that one, and those that never change."""
+        if self._parameters.quantities is not None:  # a family knows its own echoes, and a step may leave its domain
+            return {}, {}
         free = [(name, int(size)) for name, size in self.start if name in self._labels and name not in self.fixed]
         points = [self.start, *(changed(self.start, **{name: 2 * size + 1}) for name, size in free)]
         samples = [numbers for numbers in map(self._numbers, points) if numbers is not None]
         columns = {name: [sample.get(name) for sample in samples] for name in (samples[0] if samples else ())}
-        if self._parameters.quantities is not None:  # a family knows its own echoes, and a step may leave its domain
-            return {}, {}
         constants = {name: samples[0][name] for name, column in columns.items() if len(set(column)) == 1}
         firsts: dict[tuple[int | None, ...], str] = {}
         named = {
@@ -130,12 +130,11 @@ class CallSpace:
         if binding := binding_of(call):
             with contextlib.suppress(NoRule):
                 named |= dataclasses.asdict(binding.read(CallView(program, 0)))
-        for name, value in (self.quantities(self.start) or {}).items():
+        quantities = self.quantities(self.start) or {}
+        for name, value in quantities.items():
             whole, bracket, _ = name.partition("[")
             if bracket and whole not in named:  # one number for each axis
-                named[whole] = tuple(
-                    v for n, v in (self.quantities(self.start) or {}).items() if n.startswith(f"{whole}[")
-                )
+                named[whole] = tuple(v for n, v in quantities.items() if n.startswith(f"{whole}["))
             elif not bracket:
                 named[name] = value
         return {"dtype": self._dtype, **named}
