@@ -191,8 +191,7 @@ class _SourceRoute:
         candidates = controls_of_source(case, subject) if self._symptom.has_control_in_source else ()
         control = first_that_passes(candidates, self._symptom, self._wrapping, self._trials, Isolation.COLD)
         report = with_control(report, control, self._session)
-        change = control.change if control else None
-        return explain_source(case, change, subject, self._symptom, self._session.threads).added_to(report)
+        return explain_source(case, control, subject, self._symptom, self._session.threads).added_to(report)
 
     def _about_data(self, minimized: Minimized[Source]) -> list[Note]:
         """Say what the script still takes from the user's run: values that it spells out, and files."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from minrepro.engine.deliver import Wrapping
-from minrepro.engine.oracle import Oracle
+from minrepro.engine.oracle import Observation, Oracle
 from minrepro.engine.trials import FULL_RUN_S, Trials
 from minrepro.model.program import Program
 from minrepro.model.script import Script
@@ -24,6 +24,7 @@ class ControlScript:
 
     change: str  # completes "It passes ..."
     script: Script
+    run: Observation | None = None  # once its very bytes have passed
 
 
 def controls_of_program(case: Program, oracle: Oracle[Program]) -> Iterator[ControlScript]:
@@ -48,5 +49,5 @@ def first_that_passes(
         shipped = wrapping.as_control(candidate.script, candidate.change)
         outcome = trials.run(shipped, isolation, FULL_RUN_S)
         if outcome.passed and not symptom.shown_by(outcome):
-            return replace(candidate, script=shipped)
+            return replace(candidate, script=shipped, run=Observation.of(outcome))
     return None

@@ -38,6 +38,11 @@ class Observation:
     summary: str
     is_known: bool = True  # False for a trial that was cut off, or ran out of memory
 
+    @classmethod
+    def of(cls, outcome: Outcome, same: bool = False) -> Observation:
+        is_known = not outcome.cut_off and (same or not is_out_of_memory(outcome.summary))
+        return cls(same, outcome.passed and not same, outcome.summary, is_known)
+
     @property
     def fails_differently(self) -> bool:
         return self.is_known and not self.same and not self.passed
@@ -91,8 +96,7 @@ class Oracle(Generic[T]):
 
     @property
     def patience(self) -> float:
-        # Only a rejection makes the trials beside it useful.
-        """The seconds to wait for a trial before others are started beside it."""
+        """The seconds to wait for a trial before others are started beside it. Only a rejection makes those useful."""
         usual = sum(self._rejection_seconds) / max(len(self._rejection_seconds), _FEWEST_TIMED)
         is_slow = self.evidence.isolation is not Isolation.WARM or self.subject.has_slow_trials
         return 0 if is_slow or usual > _CHEAP_TRIAL_S else _PATIENCE_S
@@ -195,6 +199,7 @@ class Oracle(Generic[T]):
         outcome = self.trials.remembered(self.subject.render(case))
         if outcome is None or outcome.passed:
             outcome = self.trials.recall(self.subject.awaited(case), self.evidence.isolation)
-        same = self.shown(case, outcome) is not None
-        is_known = not outcome.cut_off and (same or not is_out_of_memory(outcome.summary))
-        return Observation(same, outcome.passed and not same, outcome.summary, is_known)
+        return self.judge(case, outcome)
+
+    def judge(self, case: T, outcome: Outcome) -> Observation:
+        return Observation.of(outcome, same=self.shown(case, outcome) is not None)

@@ -166,6 +166,8 @@ class Programs(ProgramSubject):
     def twins(self, case: Program) -> dict[str, Callable[[Program], Program]]:
         if case.free_bytes is not None:
             return {"with more free memory": lambda program: replace(program, free_bytes=None)}
+        if self._first is not None and self._first.breaks_a_rule:  # only a kernel that checks nothing would pass it
+            return {}
         variants = self._symptom.twins([*self.other_devices(case), *self.variants(case)])
         twins = [variant for variant in variants if variant.rewrite is not None]
         twins.sort(key=lambda twin: self.framework.builds_kernels(twin.applied(case)))  # uncompiled ones answer sooner

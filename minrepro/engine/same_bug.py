@@ -62,6 +62,11 @@ class FirstProgram:
         self._departures = _departures_of_each_call(guess.program, framework)
         self._promises = self._promises_in(guess.program)
 
+    @property
+    def breaks_a_rule(self) -> bool:
+        """Whether its op's definition refuses it, whatever its values."""
+        return any(departure.is_misuse and not departure.is_about_values for departure in self._departures)
+
     def _promises_in(self, program: Program) -> frozenset[Arg]:
         return frozenset(arg for call in program.calls for arg in call.args if self._symptom.is_promised_by(arg))
 

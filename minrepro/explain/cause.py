@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from minrepro.engine.oracle import Observation, Oracle
 from minrepro.engine.programs import Programs
+from minrepro.explain import earned
+from minrepro.explain.earned import Earned
+from minrepro.explain.needs import Trial
 from minrepro.explain.workarounds import Tried, try_twin
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import binding_of, family_of
 from minrepro.frameworks.usage_rules import first_breach
-from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.messages import is_sticky
 from minrepro.model.program import Program
@@ -19,6 +21,7 @@ from minrepro.model.report import Cause
 from minrepro.model.tensor import Values
 from minrepro.model.wording import is_from_compiler, wording_of
 from minrepro.reduce.program.axes import all_size_parameters
+from minrepro.symptoms.base import Symptom
 from minrepro.symptoms.opinions import Opinions, SizeLimit
 
 _SIZES_TRIED = 3
@@ -38,13 +41,13 @@ def misuse_in(first: ProgramGuess, subject: Programs) -> str | None:
     return None
 
 
-def _size_limit(program: Program, subject: Programs, oracle: Oracle[Program]) -> SizeLimit | None:
+def _size_limit(program: Program, subject: Programs, trial: Trial) -> SizeLimit | None:
     """Return one of the largest sizes, if the program passes with it one smaller."""
     parameters = next(all_size_parameters(program, subject.rules))
     loose = [(name, size) for name, size in parameters.sizes.items() if size > parameters.floor(name)]
     for name, size in sorted(loose, key=lambda item: -item[1])[:_SIZES_TRIED]:
         smaller = parameters.build({**parameters.sizes, name: size - 1})
-        if smaller is not None and oracle.observation(smaller).passed:
+        if smaller is not None and trial(smaller).passed:
             return SizeLimit(name, size)
     return None
 
@@ -100,15 +103,15 @@ def _without_gradients(program: Program) -> Program:
     return plain.map_inputs(lambda tensor: replace(tensor, requires_grad=False, leaf=True))
 
 
-def _passes(change: Callable[[Program], Program], program: Program, oracle: Oracle[Program]) -> bool:
+def _passes(change: Callable[[Program], Program], program: Program, trial: Trial) -> bool:
     changed = change(program)
-    return changed != program and bool(changed.calls) and oracle.observation(changed).passed
+    return changed != program and bool(changed.calls) and trial(changed).passed
 
 
-def opinions_on(
+def _opinions_on(
     program: Program, first: ProgramGuess, tried: Sequence[Tried], subject: Programs, oracle: Oracle[Program]
-) -> Opinions:
-    """Gather what other back ends, smaller sizes and the framework's checks say about the call.
+) -> tuple[Opinions, list[Observation]]:
+    """Gather what other back ends, smaller sizes and the framework's checks say about the call, and those runs.
 
     `tried` holds the workarounds. One pass of a flaky script would prove nothing, so it gets no further runs.
     """
@@ -124,38 +127,56 @@ def opinions_on(
         misuse=misuse_in(first, subject),
         has_valid_shapes=shapes is not None and shapes.passed,
     )
+    runs = [Observation.of(shapes)] if shapes else []
     if oracle.evidence.runs > 1:
-        return opinions
+        return opinions, runs
+
+    def trial(case: Program) -> Observation:
+        runs.append(oracle.observation(case))
+        return runs[-1]
+
     # The CPU may take long at the original size, and is not needed once another back end has passed.
     is_settled = any(each.works and each.variant.is_same_call for each in tried)
     on_cpu = [] if is_settled else _on_cpu(program, first.program, subject, oracle)
     checks_own_values = wording_of(failure.title).is_check and not first.has_guessed_values
     working = [each.variant for each in (*on_cpu, *tried) if each.works]
-    return replace(
+    opinions = replace(
         opinions,
         passes_as_is=next((twin.name for twin in working if twin.is_same_call), None),
         passes_changed=next((twin.name for twin in working if not twin.is_same_call), None),
         passes_in_layout=next((twin.name for twin in working if twin.only_moves_data), None),
-        passes_on_other_values=checks_own_values and _passes(_with_zeros, program, oracle),
-        passes_forward=not is_settled and _passes(_without_gradients, program, oracle),
+        passes_on_other_values=checks_own_values and _passes(_with_zeros, program, trial),
+        passes_forward=not is_settled and _passes(_without_gradients, program, trial),
         rejection=_rejection([*on_cpu, *tried], program, first, subject, failure.title),
         fails_on_cpu=any(each.large is not None and each.large.same for each in on_cpu),
-        size_limit=None if _has_values(first) or is_settled else _size_limit(program, subject, oracle),
+        size_limit=None if _has_values(first) or is_settled else _size_limit(program, subject, trial),
     )
+    return opinions, [*runs, *(run for twin in (*on_cpu, *tried) for run in twin.runs)]
 
 
-def own_kernel(failure: Failure) -> Cause:
-    """Return the cause of an error in the user's own Triton kernel."""
-    if is_sticky(failure.message):
-        return Cause(
-            "usage", "Your own Triton kernel makes this error when it is launched alone, on tensors like yours."
-        )
-    return Cause("unknown", "The error comes from your own Triton kernel, or from Triton as it compiles that.")
+def runs_of_the_script(symptom: Symptom) -> list[Observation]:
+    """Return what the verified script has shown: the failure, and a sound run if it is compared with one."""
+    failing = Observation(same=True, passed=False, summary=symptom.failure.title)
+    reference = Observation(same=False, passed=True, summary="the script's own reference")
+    return [failing, reference] if symptom.holds_a_reference else [failing]
+
+
+def own_kernel(symptom: Symptom) -> Earned[Cause]:
+    """Return the cause of an error in the user's own Triton kernel. To stay inside its tensors is a kernel's duty."""
+    if is_sticky(symptom.failure.message):
+        text = "Your own Triton kernel makes this error when it is launched alone, on tensors like yours."
+        return earned.cause(Cause("usage", text), runs_of_the_script(symptom), breaks_a_rule=True)
+    text = "The error comes from your own Triton kernel, or from Triton as it compiles that."
+    return earned.cause(Cause("unknown", text), runs_of_the_script(symptom))
 
 
 def cause_of(
     program: Program, first: ProgramGuess, tried: Sequence[Tried], subject: Programs, oracle: Oracle[Program]
-) -> Cause:
+) -> Earned[Cause]:
+    symptom = oracle.symptom
     if program.free_bytes is not None:
-        return Cause("resources", "The call fails only when little device memory is free.")
-    return oracle.symptom.cause(opinions_on(program, first, tried, subject, oracle))
+        lack = Cause("resources", "The call fails only when little device memory is free.")
+        return earned.cause(lack, runs_of_the_script(symptom))
+    opinions, runs = _opinions_on(program, first, tried, subject, oracle)
+    breaks_a_rule = bool(opinions.misuse or opinions.breach)
+    return earned.cause(symptom.cause(opinions), [*runs_of_the_script(symptom), *runs], breaks_a_rule)

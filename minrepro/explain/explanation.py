@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from minrepro.engine.oracle import Oracle
+from minrepro.engine.oracle import Observation, Oracle
 from minrepro.engine.programs import Programs
-from minrepro.explain import notes
+from minrepro.explain import earned, notes
 from minrepro.explain.attachments import cudnn_logs, printed_files
-from minrepro.explain.cause import cause_of, misuse_in, own_kernel
+from minrepro.explain.cause import cause_of, misuse_in, own_kernel, runs_of_the_script
 from minrepro.explain.condition.infer import find_condition
+from minrepro.explain.earned import Earned, statements
 from minrepro.explain.needs import find_needs, first_stage
 from minrepro.explain.own_call import own_call
 from minrepro.explain.pasted import pasted_workarounds
 from minrepro.explain.variables import variables_at_fault
 from minrepro.explain.workarounds import Tried, avoidances, changed_errors, try_twin
 from minrepro.frameworks.base import ProgramGuess
-from minrepro.frameworks.earlier import what_changed
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Avoidance, Cause, Condition, Note, Report
@@ -26,23 +26,29 @@ from minrepro.trials.outcome import Outcome
 
 @dataclass(frozen=True)
 class Explanation:
-    """What follows the script."""
+    """What follows the script. All that it says about the failure has passed the gate in `earned`."""
 
-    cause: Cause
-    needs: tuple[Note, ...] = ()
-    workarounds: tuple[Avoidance, ...] = ()
-    findings: tuple[Note, ...] = ()
+    cause: Earned[Cause] | None = None  # None where the recording alone has told it
+    needs: tuple[Earned[Note], ...] = ()
+    workarounds: tuple[Earned[Avoidance], ...] = ()
+    findings: tuple[Earned[Note], ...] = ()
+    condition: Earned[Condition] | None = None
+    about_the_script: tuple[Note, ...] = ()  # what its own text shows, such as its imports
     files: tuple[tuple[str, str], ...] = ()
     is_about_op: bool = True  # False where any op would fail
-    condition: Condition | None = None
 
     def added_to(self, report: Report) -> Report:
         if not self.is_about_op and report.failure is not None:
             report = replace(report, failure=replace(report.failure, op=None, phase=None))
-        report = report.with_findings(*self.findings)
-        if report.cause != self.cause:
-            report = report.with_cause(self.cause)
-        return replace(report, needs=self.needs, workarounds=self.workarounds, condition=self.condition)
+        report = report.with_findings(*statements(self.findings), *self.about_the_script)
+        if self.cause is not None and report.cause != self.cause.statement:
+            report = report.with_cause(self.cause.statement)
+        return replace(
+            report,
+            needs=statements(self.needs),
+            workarounds=statements(self.workarounds),
+            condition=self.condition.statement if self.condition else None,
+        )
 
 
 class Explainer:
@@ -62,19 +68,33 @@ class Explainer:
 
     def explain(self, known_cause: Cause | None) -> Explanation:
         if known_cause is not None:  # the recording has told all, and no variant of the script would add to it
-            return Explanation(known_cause)
+            return Explanation()
         symptom = self._oracle.symptom
-        if own := symptom.own_explanation(self._first.program, self._framework, self._run):
-            cause, workarounds = own
-            return Explanation(cause, workarounds=workarounds)
+        if own := self._symptoms_own():
+            return own
         if self._reduced.world_size:
-            return Explanation(symptom.cause(Opinions()))
+            return Explanation(earned.cause(symptom.cause(Opinions()), runs_of_the_script(symptom)))
         return self._by_experiments()
 
-    def _run(self, program: Program) -> Outcome:
-        return self._oracle.trials.recall(self._subject.render(program), self._oracle.evidence.isolation)
+    def _symptoms_own(self) -> Explanation | None:
+        """Return the explanation of a symptom that makes its own runs, each of the call beside a change of it."""
+        symptom, trials = self._oracle.symptom, self._oracle.trials
+        outcomes: list[Outcome] = []
 
-    def _needs(self) -> tuple[Note, ...]:
+        def run(program: Program) -> Outcome:
+            outcomes.append(trials.recall(self._subject.render(program), self._oracle.evidence.isolation))
+            return outcomes[-1]
+
+        own = symptom.own_explanation(self._first.program, self._framework, run)
+        if own is None:
+            return None
+        cause, ways = own
+        # Such a run ends on the symptom's assertion only once the changed call has passed.
+        passing = [Observation(False, True, outcome.summary) for outcome in outcomes if symptom.shown_by(outcome)]
+        workarounds = (earned.workaround(way, passing) for way in ways)
+        return Explanation(earned.cause(cause, passing), workarounds=tuple(filter(None, workarounds)))
+
+    def _needs(self) -> tuple[Earned[Note], ...]:
         if not self._is_steady:
             return ()
         return find_needs(self._reduced, self._framework, self._oracle.observation, self._threads)
@@ -94,22 +114,15 @@ class Explainer:
             variants,
         )
 
-    def _cause(self, tried: list[Tried], of_variables: Cause | None) -> Cause:
+    def _cause(self, tried: list[Tried], of_variables: Earned[Cause] | None) -> Earned[Cause]:
         if self._has_own_code:
-            return own_kernel(self._recording.failure)
-        cause = of_variables or cause_of(self._reduced, self._first, tried, self._subject, self._oracle)
-        if cause.kind == "usage" and (change := what_changed(self._recording, self._framework)):
-            return replace(cause, text=f"{cause.text} {change}")
-        return cause
+            return own_kernel(self._oracle.symptom)
+        return of_variables or cause_of(self._reduced, self._first, tried, self._subject, self._oracle)
 
-    def _findings(self, tried: list[Tried]) -> tuple[Note, ...]:
+    def _findings(self, tried: list[Tried]) -> tuple[Earned[Note], ...]:
         stages = self._framework.stages(self._reduced) if self._is_steady else []
-        return (
-            *first_stage(stages, self._oracle.observation),
-            *notes.about_own_code(self._has_own_code),
-            *changed_errors(tried, self._recording.mask),
-            *notes.about_libraries(self._framework.libraries(self._reduced)),
-        )
+        findings = (first_stage(stages, self._oracle.observation), *changed_errors(tried, self._recording.mask))
+        return tuple(filter(None, findings))
 
     def _by_experiments(self) -> Explanation:
         reduced, framework, oracle = self._reduced, self._framework, self._oracle
@@ -119,8 +132,13 @@ class Explainer:
         tried = self._twins()
         # A lenient kernel accepts a call that breaks its op's rules, and returns nonsense.
         helpful = [] if misuse_in(self._first, self._subject) else tried
+        cause = self._cause(tried, variables.result())
         explanation = Explanation(
-            self._cause(tried, variables.result()),
+            cause,
+            about_the_script=(
+                *notes.about_own_code(self._has_own_code),
+                *notes.about_libraries(framework.libraries(reduced)),
+            ),
             findings=self._findings(tried),
             needs=needs.result(),
             files=tuple(files.result().items()),
@@ -133,7 +151,7 @@ class Explainer:
         if call is None:
             return explanation
         # The lines are timed, so all else must have ended. A mistake in the call is to be put right, not avoided.
-        pasted = {} if explanation.cause.is_users else pasted_workarounds(call, framework, oracle)
+        pasted = {} if cause.statement.is_users else pasted_workarounds(call, framework, oracle)
         condition, doubts = find_condition(call, reduced, framework, oracle)
         findings = (*explanation.findings, *doubts)
         return replace(explanation, workarounds=avoidances(pasted, helpful), condition=condition, findings=findings)

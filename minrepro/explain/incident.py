@@ -152,17 +152,36 @@ def _origins(event: Event, recording: Recording, framework: Framework) -> Iterat
             return
 
 
-def _module(event: Event | None, recording: Recording) -> str | None:
-    """Return the module that was running, or else the one that owns a weight of the call."""
-    scene = recording.scene
-    if event is None or (event.serial == recording.culprit and scene.module):
-        return scene.module
+def _owner(event: Event, recording: Recording) -> str | None:
+    """Return the layer that owns a weight of the call."""
     for operand in event.operands if len(_lists(event)) < 2 else ():  # such lists hold the weights of many layers
-        weight_name = scene.weights.get(str(operand.storage))
+        weight_name = recording.scene.weights.get(str(operand.storage))
         if weight_name:
             owner, _, _ = weight_name.rpartition(".")
             return owner or None
     return None
+
+
+def _layer_around(event: Event, recording: Recording) -> str | None:
+    """Return the innermost layer that owns the weights of both the last call before this one and the next."""
+    same_pass = [other for other in recording.events if other.outputs and (other.node >= 0) == (event.node >= 0)]
+    written = [other for other in same_pass if "." in other.call.target]  # and so no autograd node
+    before = (_owner(other, recording) for other in reversed(written) if other.serial < event.serial)
+    after = (_owner(other, recording) for other in written if other.serial > event.serial)
+    first, second = (next(filter(None, owners), "").split(".") for owners in (before, after))
+    shared = [name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second))]
+    if first == second or event not in written:  # the call may lie between two uses of that layer
+        return None
+    if len(first) > len(shared) and first[len(shared)].isdigit():  # a list of layers makes no call of its own
+        shared = shared[:-1]
+    return ".".join(shared) or None
+
+
+def _module(event: Event, recording: Recording) -> str | None:
+    """Return the layer that made the call."""
+    if event.serial == recording.culprit and recording.scene.module:
+        return recording.scene.module
+    return _owner(event, recording) or _layer_around(event, recording)
 
 
 def _ends_a_step(recording: Recording) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from minrepro.engine.oracle import Observation
+from minrepro.explain import earned
+from minrepro.explain.earned import Earned
 from minrepro.model.literals import Ref, leaves
 from minrepro.model.program import Program
 from minrepro.model.report import Note
@@ -27,17 +29,19 @@ _REGION_WORDS = {
     "jvp_rule": "the rule of a custom_jvp",
 }
 Trial = Callable[[Program], Observation]
-_Question = Callable[[Trial], "str | None"]
+_Question = Callable[[Trial], "Earned[Note] | None"]
+
+
+def region_words(kind: str) -> str:
+    return _REGION_WORDS.get(kind, kind)
 
 
 def _without(need: str, alternative: str, variant: Program) -> _Question:
     """Return the question that states `need` if the variant, which lacks it, ends another way."""
 
-    def ask(trial: Trial) -> str | None:
+    def ask(trial: Trial) -> Earned[Note] | None:
         seen = trial(variant)
-        if seen.same or not seen.is_known:
-            return None
-        return f"{need} ({alternative} {seen.words})"
+        return earned.need(f"{need} ({alternative} {seen.words})", seen)
 
     return ask
 
@@ -45,7 +49,7 @@ def _without(need: str, alternative: str, variant: Program) -> _Question:
 def _boundary(parameters: SizeParameters, name: str) -> _Question:
     """Return the question whether a size is at a boundary: one less does not fail the same way."""
 
-    def ask(trial: Trial) -> str | None:
+    def ask(trial: Trial) -> Earned[Note] | None:
         size = parameters.sizes[name]
         below = parameters.build({**parameters.sizes, name: size - 1})
         # An alignment would spare one of these.
@@ -56,8 +60,10 @@ def _boundary(parameters: SizeParameters, name: str) -> _Question:
         seen = trial(below)
         if seen.same or not seen.is_known:
             return None
-        relation = "≥" if all(each is not None and trial(each).same for each in above) else "="
-        return f"{name} {relation} {size} ({size - 1} {seen.words})"
+        seen_above = [trial(each) for each in above if each is not None]
+        is_a_threshold = len(seen_above) == len(above) and all(each.same for each in seen_above)
+        relation = "≥" if is_a_threshold else "="
+        return earned.need(f"{name} {relation} {size} ({size - 1} {seen.words})", seen, *seen_above)
 
     return ask
 
@@ -168,7 +174,7 @@ def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
         yield _about_backward(program)
     kinds: list[str] = []
     for whole in dict.fromkeys(region.whole for region in program.regions):
-        need = f"a second {whole.kind}" if whole.kind in kinds else _REGION_WORDS.get(whole.kind, whole.kind)
+        need = f"a second {whole.kind}" if whole.kind in kinds else region_words(whole.kind)
         kinds.append(whole.kind)
         bodies = (region for region in program.regions if region.whole == whole)
         yield _without(need, "the same without it", program.without_regions(*bodies))
@@ -176,21 +182,21 @@ def _questions(program: Program, rules: Rules) -> Iterator[_Question]:
     yield from _about_process(program)
 
 
-def first_stage(stages: Sequence[tuple[str, Program]], trial: Trial) -> tuple[Note, ...]:
+def first_stage(stages: Sequence[tuple[str, Program]], trial: Trial) -> Earned[Note] | None:
     """Name the first back end of a compiler that shows the failure. Each does more than the one before."""
-    passed: list[str] = []
+    passed: dict[str, Observation] = {}
     for name, program in stages:
         seen = trial(program)
         if seen.same:
             before = f" It passes with {' and '.join(passed)}." if passed else ""
-            return (Note(f"It first fails with the back end {name}.{before}", "stage"),)
+            note = Note(f"It first fails with the back end {name}.{before}", "stage")
+            return earned.remark(note, [*passed.values(), seen])
         if seen.passed:
-            passed.append(name)
-    return ()
+            passed[name] = seen
+    return None
 
 
-def find_needs(program: Program, rules: Rules, trial: Trial, threads: Threads) -> tuple[Note, ...]:
+def find_needs(program: Program, rules: Rules, trial: Trial, threads: Threads) -> tuple[Earned[Note], ...]:
     """Return a note for each thing that the program does not fail the same way without."""
     questions = list(_questions(program, rules))[:_MAX_STATEMENTS]
-    answers = threads.map(lambda ask: ask(trial), questions)
-    return tuple(Note(text, "need") for text in answers if text)
+    return tuple(filter(None, threads.map(lambda ask: ask(trial), questions)))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from minrepro.engine.control import ControlScript
+from minrepro.engine.oracle import Observation
 from minrepro.engine.sources import Sources
+from minrepro.explain import earned
+from minrepro.explain.cause import runs_of_the_script
+from minrepro.explain.earned import Earned
 from minrepro.explain.explanation import Explanation
 from minrepro.model.report import Avoidance, Cause
 from minrepro.model.threads import Threads
@@ -37,17 +41,30 @@ def _cause(symptom: Symptom, change: str | None) -> Cause:
     return Cause("unknown", f"It passes {change}, which does not show whose fault it is.") if change else UNKNOWN
 
 
+def _passing_runs(cases: Sequence[Source], change: Change, subject: Sources) -> list[Observation]:
+    """Return the runs of these cases under a change, or none unless they all pass."""
+    runs = []
+    for case in cases:
+        outcome = subject.outcome_if_passing(case, change)
+        if outcome is None:
+            return []
+        runs.append(Observation.of(outcome))
+    return runs
+
+
 def explain_source(
-    case: Source, control: str | None, subject: Sources, symptom: Symptom, threads: Threads
+    case: Source, control: ControlScript | None, subject: Sources, symptom: Symptom, threads: Threads
 ) -> Explanation:
     """Return the cause, and each change that helps both the result and the slice at the user's own sizes."""
 
-    def helps(change: Change) -> bool:
-        return all(subject.outcome_if_passing(each, change) for each in (case, subject.start) if each)
+    def as_workaround(change: Change) -> Earned[Avoidance] | None:
+        runs = _passing_runs([case, subject.start] if subject.start else [case], change, subject)
+        return earned.workaround(Avoidance(f"the same code {change.name}", "workaround", change.code), runs)
 
     changes = [change for change in _control_first(case, subject) if change.is_workaround][:_MOST_TRIED]
-    if not symptom.has_control_in_source:
-        changes = []
-    helping = [change for change, does in zip(changes, threads.map(helps, changes)) if does]
-    ways = tuple(Avoidance(f"the same code {change.name}", "workaround", change.code) for change in helping)
-    return Explanation(_cause(symptom, control), workarounds=ways)
+    ways = threads.map(as_workaround, changes if symptom.has_control_in_source else [])
+    runs = runs_of_the_script(symptom)
+    if control is not None and control.run is not None:
+        runs.append(control.run)
+    cause = earned.cause(_cause(symptom, control.change if control else None), runs)
+    return Explanation(cause, workarounds=tuple(filter(None, ways)))

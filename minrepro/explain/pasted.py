@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from minrepro.engine.oracle import Oracle
+from minrepro.engine.oracle import Observation, Oracle
+from minrepro.explain import earned
+from minrepro.explain.earned import Earned
 from minrepro.frameworks.base import Framework
 from minrepro.frameworks.pasting import SAMPLE_PREFIX
 from minrepro.model.program import Program
@@ -24,6 +26,7 @@ class _Measured:
     seconds: float
     sample: list[float]
     dtype: str
+    run: Observation
 
     def agrees_with(self, other: _Measured) -> bool:
         ours, theirs = np.array(self.sample), np.array(other.sample)
@@ -56,7 +59,8 @@ class _Bench:
         printed = [line for line in outcome.output.splitlines() if line.startswith(SAMPLE_PREFIX)]
         if not outcome.passed or not printed:
             return None
-        return _Measured(*json.loads(printed[-1].removeprefix(SAMPLE_PREFIX)))
+        seconds, sample, dtype = json.loads(printed[-1].removeprefix(SAMPLE_PREFIX))
+        return _Measured(seconds, sample, dtype, Observation.of(outcome))
 
     def shows_the_failure(self) -> bool:
         """Return whether the call fails here as it is. If not, it says nothing that a variant passes."""
@@ -91,21 +95,25 @@ def _cost(each: _Working, working: list[_Working]) -> str:
     return f"{text}, {each.measured.seconds / working[0].measured.seconds:.1f}× the time of the fastest"
 
 
-def pasted_workarounds(call: Program, framework: Framework, oracle: Oracle[Program]) -> dict[str, Avoidance]:
-    """Return the variants whose lines avoid the failure, the cheapest first, by their keys."""
+def pasted_workarounds(
+    call: Program, framework: Framework, oracle: Oracle[Program]
+) -> dict[str, Earned[Avoidance] | None]:
+    """Return the variants whose lines pass, the cheapest first, by their keys. None is for a wrong result."""
     bench = _Bench(call, framework, oracle)
     working = bench.working_variants() if bench.paste.can_run else []
     if not working or not bench.shows_the_failure():
         return {}
     reference = bench.reference()
-    if reference is not None:
-        working = [each for each in working if each.measured.agrees_with(reference)]
+    wrong = [each for each in working if reference is not None and not each.measured.agrees_with(reference)]
+    working = [each for each in working if each not in wrong]
     working.sort(key=lambda each: each.measured.seconds)
-    found = {}
+    found: dict[str, Earned[Avoidance] | None] = {each.variant.key: None for each in wrong}
     for each in working:
         has_a_peer = any(each.measured.agrees_with(other.measured) for other in working if other is not each)
         result = "same result" if reference is not None or has_a_peer else "result not compared"
         slowdown = round(each.measured.seconds / working[0].measured.seconds, 2)
         text = f"{each.variant.advice} ({_cost(each, working)}; {result})"
-        found[each.variant.key] = Avoidance(text, "workaround", each.code, slowdown)
+        found[each.variant.key] = earned.workaround(
+            Avoidance(text, "workaround", each.code, slowdown), [each.measured.run]
+        )
     return found

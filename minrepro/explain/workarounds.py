@@ -5,11 +5,13 @@ A twin counts only if it helps both the reproducer and the op at its original si
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import wait
 from dataclasses import dataclass, replace
 
 from minrepro.engine.oracle import Observation
+from minrepro.explain import earned
+from minrepro.explain.earned import Earned
 from minrepro.explain.needs import Trial
 from minrepro.model.masking import Mask
 from minrepro.model.program import Program
@@ -30,6 +32,10 @@ class Tried:
     large: Observation | None
 
     @property
+    def runs(self) -> list[Observation]:
+        return [self.small, self.large] if self.large else [self.small]
+
+    @property
     def works(self) -> bool:
         return self.small.passed and self.large is not None and self.large.passed
 
@@ -48,26 +54,35 @@ def try_twin(
     return Tried(variant, small, large)
 
 
-def avoidances(pasted: Mapping[str, Avoidance], tried: Iterable[Tried]) -> tuple[Avoidance, ...]:
-    """Return the changes with lines to paste, and then the other twins that work. `pasted` is by `Variant.key`."""
+def _with_switch(pasted: Earned[Avoidance], twin: Tried) -> Earned[Avoidance] | None:
+    way = pasted.statement
+    code = f"{way.code}\n# or, for the whole run: {twin.variant.switch}"
+    return earned.workaround(replace(way, code=code), [*pasted.runs, *twin.runs])
+
+
+def avoidances(pasted: Mapping[str, Earned[Avoidance] | None], tried: Iterable[Tried]) -> tuple[Earned[Avoidance], ...]:
+    """Return the changes with lines to paste, and then the other twins that work.
+
+    `pasted` is by `Variant.key`, and holds None for a change that passes with a wrong result.
+    """
     found = dict(pasted)
-    for variant in (each.variant for each in tried if each.works):
+    for twin in (each for each in tried if each.works):
+        variant = twin.variant
         if variant.key not in found:
             change = variant.switch or variant.context or variant.advice
-            found[variant.key] = Avoidance(f"{change} (result not compared)", "workaround")
-        elif variant.key in pasted and variant.switch is not None:
-            way = found[variant.key]
-            found[variant.key] = replace(way, code=f"{way.code}\n# or, for the whole run: {variant.switch}")
-    return tuple(found.values())
+            found[variant.key] = earned.workaround(
+                Avoidance(f"{change} (result not compared)", "workaround"), twin.runs
+            )
+        elif (lines := pasted.get(variant.key)) and variant.switch is not None:
+            found[variant.key] = _with_switch(lines, twin)
+    return tuple(filter(None, found.values()))
 
 
-def changed_errors(tried: Iterable[Tried], mask: Mask) -> tuple[Note, ...]:
-    """Return a sentence on each other back end that only changes the error."""
-    notes = []
+def changed_errors(tried: Iterable[Tried], mask: Mask) -> Iterator[Earned[Note] | None]:
+    """Yield a sentence on each other back end that only changes the error."""
     for each in tried:
         variant, large = each.variant, each.large
         if variant.is_same_call and large is not None and large.fails_differently:
             error = mask.title(large.summary)[:_MAX_QUOTED]
-            change = variant.switch or variant.context or variant.advice
-            notes.append(Note(f"{change} only changes the error, to: {error}", "changes-error"))
-    return tuple(notes)
+            note = Note(f"It fails {variant.name} too, with another error: {error}", "changes-error")
+            yield earned.remark(note, [large])

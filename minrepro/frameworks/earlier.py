@@ -48,10 +48,3 @@ def changes(event: Event, recording: Recording, framework: Framework) -> list[st
         if old.dtype != new.dtype or (not sizes and old.shape != new.shape)
     ]
     return [*sizes, *dict.fromkeys(operands)]
-
-
-def what_changed(recording: Recording, framework: Framework) -> str | None:
-    """Return a sentence, if exactly one named size or one operand differs."""
-    culprit = recording.event(recording.culprit)
-    found = changes(culprit, recording, framework) if culprit else []
-    return f"The same line passed earlier in the run: {found[0]}." if len(found) == 1 else None

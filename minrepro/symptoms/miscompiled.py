@@ -38,6 +38,7 @@ class Miscompiled(OwnCheck):
     """The script runs one function compiled and uncompiled, and asserts that the values agree."""
 
     kind = "miscompiled"
+    holds_a_reference = True
     option = "compare"
     fault = "differs from the uncompiled one"
     own_message = r"compiled it is "

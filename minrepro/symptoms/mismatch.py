@@ -25,6 +25,7 @@ class Mismatch(OwnCheck):
     """The script runs its calls on both devices, and asserts that the values agree."""
 
     kind = "mismatch"
+    holds_a_reference = True
     option = "compare"
     fault = "differs from the CPU's"
     own_message = "the GPU gives "

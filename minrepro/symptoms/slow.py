@@ -68,6 +68,7 @@ class Slow(OwnCheck):
     """The script times the call and a variant of it, and asserts on their ratio."""
 
     kind = "slow"
+    holds_a_reference = True
     option = "slow"
     own_message = r"it takes "
     passes = TIMED_PASSES

@@ -26,7 +26,7 @@ STATEMENTS = {
     "jax_slow_scanned_blocks": ["with the loop unrolled"],
     "torch_ranks_ragged_gather": ["rank 1: all_gather(2 × float32[9, 24], float32[9, 24]) at train.py:27"],
     "torch_hang_uneven_shards": ["all_reduce of the gradients at train.py:43; rank 1: barrier() at train.py:49"],
-    "torch_codec": ["batch ≥ 2 (1 ", "mkldnn.enabled = False only changes the error", '"workarounds": []'],
+    "torch_codec": ["batch ≥ 2 (1 ", "It fails with oneDNN off too, with another error", '"workarounds": []'],
     "tensorflow_textlines": ["TF_ENABLE_ONEDNN_OPTS=1"],
     "tensorflow_wavenet": ["TF_ENABLE_ONEDNN_OPTS=1"],
 }

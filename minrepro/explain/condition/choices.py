@@ -33,6 +33,7 @@ class Choice:
     values: Sequence[Word]
     apply: Callable[[Program, Word], Program | None]
     read: Callable[[Program], Word] | None = None  # where sizes can undo it, as a size of 1 does a transposition
+    is_an_option: bool = False  # its last value leaves out an argument
 
 
 def identifier(label: str) -> str:
@@ -150,11 +151,41 @@ def _gradient(name: str, own: bool) -> Choice:
     return Choice(f"{name}_requires_grad", own, (own, not own), apply)
 
 
-def _presence(argument: str) -> Choice:
-    def apply(program: Program, is_given: Word) -> Program:
-        return program if is_given else program.with_call(0, program.calls[0].without(argument))
+def _presence(arg: Arg) -> Choice:
+    """An optional argument is as the user has given it, or left out. A flag or a word goes by its own value."""
+    assert arg.name is not None
+    argument, name = arg.name, _FIELD_OF_ARGUMENT.get(arg.name, arg.name)
+    given: Word = True
+    left_out: Word = False
+    if isinstance(arg.value, bool):
+        given, left_out = arg.value, not arg.value
+    elif isinstance(arg.value, str):
+        given, left_out = arg.value, "default"
+    elif argument not in _FIELD_OF_ARGUMENT and not isinstance(arg.value, Ref):
+        name = f"{argument}_given"
 
-    return Choice(_FIELD_OF_ARGUMENT.get(argument, argument), True, (True, False), apply)
+    def apply(program: Program, wanted: Word) -> Program:
+        call = program.calls[0]
+        if wanted == given:
+            return program
+        changed = call.with_values(**{argument: wanted}) if isinstance(arg.value, bool) else call.without(argument)
+        return program.with_call(0, changed)
+
+    return Choice(name, given, (given, left_out), apply, is_an_option=True)
+
+
+def _is_geometry(arg: Arg, program: Program) -> bool:
+    """Return whether an argument is among the op's sizes, and is varied with them."""
+    if not isinstance(arg.value, tuple) and type(arg.value) is not int:
+        return False
+    binding, call = binding_of(program.calls[0]), program.calls[0]
+    if binding is None or arg.name is None:
+        return True
+    without = program.with_call(0, call.without(arg.name))
+    try:
+        return bool(binding.read(CallView(without, 0)) != binding.read(CallView(program, 0)))
+    except NoRule:
+        return True
 
 
 def _argument(name: str, own: Word, values: Sequence[Word]) -> Choice:
@@ -181,9 +212,8 @@ def _of_arguments(program: Program, documented: Mapping[str, Sequence[Word]]) ->
         if isinstance(own, str | bool):
             yield _argument(name, own, values)
     for arg in call.args:
-        is_geometry = isinstance(arg.value, tuple) or type(arg.value) is int
-        if arg.optional and arg.name and arg.name not in words and not is_geometry:
-            yield _presence(arg.name)
+        if arg.optional and arg.name and arg.name not in words and not _is_geometry(arg, program):
+            yield _presence(arg)
 
 
 def side_choices(program: Program, main: Sequence[Choice], documented: Mapping[str, Sequence[Word]]) -> list[Choice]:

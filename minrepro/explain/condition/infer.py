@@ -11,12 +11,15 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from minrepro.engine.oracle import Oracle
+from minrepro.engine.oracle import Observation, Oracle
+from minrepro.explain import earned
 from minrepro.explain.condition.choices import Choice, main_choices, side_choices
 from minrepro.explain.condition.documented import documented_values
 from minrepro.explain.condition.experiments import Experiments, Finding, Outcomes, Point
 from minrepro.explain.condition.formula import Formula, Term
 from minrepro.explain.condition.space import CallSpace
+from minrepro.explain.earned import Earned
+from minrepro.explain.needs import region_words
 from minrepro.frameworks.base import Framework
 from minrepro.frameworks.families import binding_of
 from minrepro.model.program import Program
@@ -68,6 +71,13 @@ def _when(formula: Formula) -> str:
     return when
 
 
+def _what_fails(call: Program) -> str:
+    """Return the start of the sentence. It names what stood around the op in every call, since the claim needs that."""
+    subject = "it fails, with its backward pass," if call.calls[-1].sink else "it fails"
+    around = dict.fromkeys(region_words(region.kind) for region in call.regions)
+    return f"under {' and '.join(around)}, {subject}" if around else subject
+
+
 def _condition(found: Finding, space: CallSpace, calls: int) -> Condition | None:
     """Write a finding as an expression and as a sentence. Both name what was held as in the user's call.
 
@@ -79,12 +89,13 @@ def _condition(found: Finding, space: CallSpace, calls: int) -> Condition | None
     held = [str(term) for term in (*space.assumed, *(Term((name,), "==", value) for name, value in found.held.items()))]
     scope = " and ".join(held) or "True"
     when = _when(formula)
-    expression, text = str(formula), f"It fails {when}."
+    fails = _what_fails(space.program)
+    expression, text = str(formula), f"{fails[0].upper()}{fails[1:]} {when}."
     if held:
         expression = scope if formula.is_always_true else f"({formula}) and {scope}"
         is_long = len(held) > _MOST_HELD_IN_WORDS and found.varied
         others = f"all but {', '.join(found.varied)}" if is_long else ", ".join(held)
-        text = f"With {others} as in your call, it fails {when}. No claim is made for other calls."
+        text = f"With {others} as in your call, {fails} {when}. No claim is made for other calls."
     return Condition(expression, text, found.tested, found.agreed, calls, scope, space.own_call)
 
 
@@ -166,6 +177,7 @@ class _Runs:
         self._framework = framework
         self._oracle = oracle
         self._departures = set(framework.departures(call))
+        self.seen: list[Observation] = []
 
     def fails(self, case: Program | None, device_bytes: int = 0) -> bool | None:
         """Return whether a call fails the same way or passes, and None if it does neither."""
@@ -177,9 +189,9 @@ class _Runs:
         outcome = oracle.trials.run(
             replace(script, device_bytes=max(device_bytes, script.device_bytes)), oracle.evidence.isolation
         )
-        if oracle.shown(case, outcome):
-            return True
-        return False if outcome.passed else None
+        seen = oracle.judge(case, outcome)
+        self.seen.append(seen)
+        return seen.same if seen.same or seen.passed else None
 
     def side_choices_that_matter(self) -> list[Choice]:
         """Return those of which another value makes the user's call pass, each without the values that it refuses."""
@@ -191,18 +203,25 @@ class _Runs:
             lambda each: self.fails(each[0].apply(call, each[1])), changes, trials.runner.jobs
         )
         ended = {(choice.name, value): fails for (choice, value), fails in zip(changes, outcomes)}
+        mattering = [each for each in choices if any(ended.get((each.name, value)) is False for value in each.values)]
+        mattering += self._options_that_matter_together([each for each in choices if each not in mattering])
         return [
-            replace(
-                choice, values=[value for value in choice.values if ended.get((choice.name, value), True) is not None]
-            )
-            for choice in choices
-            if any(ended.get((choice.name, value)) is False for value in choice.values)
+            replace(each, values=[value for value in each.values if ended.get((each.name, value), True) is not None])
+            for each in mattering
         ]
+
+    def _options_that_matter_together(self, choices: Sequence[Choice]) -> list[Choice]:
+        """Return the options if the call passes without them all. Either of two may be enough to make it fail."""
+        options = [choice for choice in choices if choice.is_an_option]
+        bare: Program | None = self._call
+        for option in options:
+            bare = bare and option.apply(bare, option.values[-1])
+        return options if len(options) > 1 and self.fails(bare) is False else []
 
 
 def find_condition(
     call: Program, reduced: Program, framework: Framework, oracle: Oracle[Program]
-) -> tuple[Condition | None, list[Note]]:
+) -> tuple[Earned[Condition] | None, list[Earned[Note]]]:
     """Return when the op fails, or a note that no simple rule was found. `call` is the user's op alone, at its size."""
     if os.environ.get(SKIP_VARIABLE) or space_around(call, reduced, framework) is None:
         return None, []
@@ -218,7 +237,8 @@ def find_condition(
 
     seconds = _SECONDS_IF_COMPILED if oracle.subject.has_slow_trials and not call.on_gpu else _SECONDS
     condition, count = search(space, run, lambda: min(seconds, trials.budget.remaining / 2))
-    if condition is not None or count <= 1:
-        return condition, []
+    if condition is not None:
+        return earned.condition(condition, runs.seen), []
     text = f"No simple condition on the op's sizes, dtype and layout was borne out by {count} calls like yours."
-    return None, [Note(text, "no-condition")]
+    doubt = earned.remark(Note(text, "no-condition"), [run for run in runs.seen if run.is_known])
+    return None, [doubt] if doubt and count > 1 else []

@@ -1,7 +1,8 @@
-"""What is known about JAX's reductions, which have no family."""
+"""What is known about JAX's calls that have no family."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,8 +22,18 @@ def rewrites(view: CallView) -> Iterator[Program | None]:
         yield view.with_call(replace(call, args=call.args[:4])).program
 
 
+def _unlike_operands(view: CallView) -> Iterator[Departure]:
+    """A Pallas kernel checks none of its operands, so those that the user gave one shape must keep one."""
+    shapes = {arg.name: tensor.shape for arg in view.call.args if arg.name and (tensor := view.tensor(arg.name))}
+    for one, other in itertools.combinations(shapes, 2):
+        if shapes[one] != shapes[other]:
+            yield Departure(f"its {one} and its {other} differ in shape", is_misuse=False)
+
+
 def departures(view: CallView) -> Iterator[Departure]:
     """JAX does not check that a reduction starts at its identity. It checks the name of an axis only late."""
+    if ".pallas." in view.call.target:
+        yield from _unlike_operands(view)
     if view.call.get("axis_name") is not None and not any(region.get("mesh") for region in view.call.regions):
         yield Departure("it names an axis of no mesh", is_misuse=False)
     computation, start = view.call.get("computation"), view.call.get("init_value")

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.families import family_of, is_heavy
-from minrepro.frameworks.torch import compiled, dtensors, kernels, optimizers, wrappers
+from minrepro.frameworks.torch import compiled, dtensors, late_errors, optimizers, wrappers
 from minrepro.frameworks.torch.aliases import with_shared_memory
-from minrepro.frameworks.torch.calls import RNN_MODULES, writes_in_place
+from minrepro.frameworks.torch.calls import RNN_MODULES
 from minrepro.frameworks.torch.lift import backward_call, normalised, public
 from minrepro.frameworks.torch.regions import transforms_in
 from minrepro.model.details import Timings, WrongGraph, WrongValue
@@ -24,10 +25,7 @@ from minrepro.model.tensor import Tensor, Values
 _FEEDING_CALLS = 4
 _MAX_HISTORY = 24
 _MAX_NODES_OF_A_CALL = 8
-_TAILS = (48, 600)
 _GOOD_PART = 0.2
-_LARGEST = 6  # calls that are tried alone for a late error
-_INT32_RANGE = 1 << 31  # a kernel's offsets overflow here, which is the commonest cause of a wild access
 
 
 def _is_written(event: Event) -> bool:
@@ -41,15 +39,6 @@ def _is_tracked(event: Event) -> bool:
 
 def _is_backward_call(event: Event) -> bool:
     return event.phase == "backward" and event.node < 0
-
-
-def _is_view(event: Event) -> bool:
-    storages = {operand.storage for operand in event.operands}
-    return not writes_in_place(event.call) and all(output.storage in storages for output in event.outputs)
-
-
-def _most_elements(event: Event) -> int:
-    return max((operand.tensor.elements for operand in (*event.operands, *event.outputs)), default=0)
 
 
 def _ends_step(event: Event) -> bool:
@@ -197,13 +186,6 @@ class Guesser:
         ends = [index for index, event in enumerate(self._top[:-1]) if _ends_step(event)]
         return self._link(self._top[ends[-count] + 1 if len(ends) >= count else 0 :], lift)
 
-    def _largest_calls(self) -> list[Event]:
-        """Return the recent calls with the largest tensors, each line once. Of two as large, the later comes first."""
-        recent = [e for e in self._top[-_TAILS[-1] :] if e.finished and not _is_backward_call(e) and not _is_view(e)]
-        by_size = sorted(recent, key=_most_elements)
-        distinct = {(event.call.target, event.call.location): event for event in by_size}
-        return sorted(distinct.values(), key=lambda event: (_most_elements(event), event.serial))[: -_LARGEST - 1 : -1]
-
     def _with_its_gradient(self, event: Event) -> ProgramGuess:
         """Return a call alone at its real size, and its backward pass if it has one. Either may have done the harm."""
         program = self._link([event])
@@ -213,30 +195,28 @@ class Guesser:
         return _guess("a large recent op alone", program)
 
     def _late_error(self) -> Iterator[ProgramGuess]:
-        """The op that reported the error is innocent: replay the ones before it."""
-        launches = {
-            e.call.get("source"): e for e in self._events[-_TAILS[0] :] if kernels.is_launch(e.call) and e.replayable
-        }
-        for event in list(launches.values())[:-4:-1]:  # nothing checks their accesses
+        """Yield the calls before the one that reported the error: the suspects alone, and then all of them."""
+        for event in late_errors.own_kernels(self._events):
             yield _guess("a recent kernel alone", self._link([event]))
-        largest = self._largest_calls()
-        overflowing = [event for event in largest if _most_elements(event) >= _INT32_RANGE]
+        for event in late_errors.overflowing_gradients(self._events):
+            located = [each.call.location for each in self._forward_of(event)]
+            placed = replace(event, call=replace(event.call, location=next(filter(None, located), None)))
+            forward = self._link([_as_forward(placed)], lift=False)
+            for summed in itertools.islice(self._with_backward(forward, event.node), 1):
+                yield _guess("a large recent gradient alone", summed)
+        largest = late_errors.largest_calls(self._top)
+        overflowing = list(filter(late_errors.may_overflow, largest))
         yield from map(self._with_its_gradient, overflowing)
-        recent = [e for e in self._events if is_heavy(e.call) and e.finished and (e.node >= 0 or not e.parent)]
-        for event in recent[:-4:-1]:
+        for event in late_errors.library_calls(self._events):
             if program := self._exactly(event):
                 yield _guess("a recent op alone", program)
         yield from map(self._with_its_gradient, largest[len(overflowing) :])
-        for length in _TAILS:
+        for length in late_errors.TAILS:
             if tail := [event for event in self._top[-length:] if not _is_backward_call(event)]:
                 yield Guess("the ops before the error", self._link(tail))
 
     def _guessed_indices(self) -> Iterator[ProgramGuess]:
-        takes_indices = [e for e in self._top[-600:] if any("int" in o.tensor.dtype for o in e.operands)]
-        lookups = [event for event in takes_indices if any(o.tensor.is_float for o in event.operands)]
-        lookups = [event for event in lookups if any(o.tensor.device != "cpu" for o in event.operands)]
-        distinct = {(event.call.target, event.call.location): event for event in reversed(lookups)}
-        for event in list(distinct.values())[:8]:
+        for event in late_errors.lookups(self._top):
             guess = Guess("a recent op alone", self._link([event]), family_of(event.call))
             yield from replay.on_guessed_values(guess)
 

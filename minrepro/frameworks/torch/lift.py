@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -17,6 +18,8 @@ from minrepro.ops.rnn import CELLS, GATES
 _F = "torch.nn.functional."
 _ATEN = "torch.ops.aten."
 _RNN_NAMES = {"lstm": "LSTM", "gru": "GRU", "rnn_tanh": "RNN", "rnn_relu": "RNN"}
+_REDUCTIONS = ("none", "mean", "sum")
+_IGNORED = -100
 # Aten ops that `torch` offers under the same name and arguments.
 _SAME_IN_TORCH = re.compile(
     r"(add|sub|mul|div|mm|bmm|addmm|cat|relu|sigmoid|tanh|exp|log|sum|mean|gather|index_select)"
@@ -103,6 +106,20 @@ def _softmax(event: Event) -> Call:
     return _call(event, f"torch.{event.call.name.lstrip('_')}", {"input": get("self"), "dim": get("dim")})
 
 
+def _nll_loss(event: Event) -> Call:
+    get = event.call.get
+    reduction, ignored = get("reduction", 1), get("ignore_index", _IGNORED)
+    assert isinstance(reduction, int) and isinstance(ignored, int)
+    return _call(
+        event,
+        f"{_F}nll_loss",
+        {"input": get("self"), "target": get("target")},
+        weight=(get("weight"), None),
+        ignore_index=(ctypes.c_int64(ignored).value, _IGNORED),  # an autograd node gives it without its sign
+        reduction=(_REDUCTIONS[reduction], "mean"),
+    )
+
+
 def _rnn(event: Event) -> Call | None:
     """`nn.LSTM` and its kin make their own weights, in the layout that cuDNN wants."""
     get, name = event.call.get, event.call.name
@@ -139,6 +156,7 @@ _PUBLIC: tuple[tuple[str, Callable[[Event], Call | None]], ...] = (
     (r"(torch\.ops\.aten\._)?scaled_dot_product_\w+", _attention),
     (r"torch\.ops\.aten\.(cudnn_batch_norm|_?native_batch_norm(_legit\w*)?)", _batch_norm),
     (r"torch\.ops\.aten\._(log_)?softmax", _softmax),
+    (r"(torch\.ops\.aten\.)?nll_loss(2d)?_(for|back)ward", _nll_loss),
     (r"torch\.ops\.aten\.native_group_norm", _group_norm),
     (r"torch\.ops\.aten\.native_layer_norm", _layer_norm),
     (r"torch\.ops\.aten\.cudnn_grid_sampler", _grid_sample),
@@ -148,7 +166,7 @@ _PUBLIC: tuple[tuple[str, Callable[[Event], Call | None]], ...] = (
 def public(event: Event) -> Event:
     """Return the nearest public spelling.
 
-    For the gradient op of a convolution or attention, that is its forward call.
+    For a gradient op, that is its forward call.
     """
     call = event.call
     lift = next((lift for pattern, lift in _PUBLIC if re.fullmatch(pattern, call.target)), None)
