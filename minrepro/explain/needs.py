@@ -123,7 +123,7 @@ def _about_input(program: Program, name: str) -> Iterator[_Question]:
         yield _without(f"{role} {values}", "zero", changed(replace(tensor, values=Values())))
     if _is_only_gradient(program, name):
         swapped = program.map_inputs(_with_opposite_gradient)
-        yield _without(f"only in the {role} gradient", "the gradient of the other inputs", swapped)
+        yield _without(f"a gradient for {role}", "one for the other inputs alone", swapped)
 
 
 def _about_backward(program: Program) -> _Question:

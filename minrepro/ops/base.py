@@ -99,8 +99,8 @@ class Op(abc.ABC):
         ]
         if not wrong:
             return None
-        if role == OUTPUT:
-            return "its gradient does not have the shape of its result"
+        if role == OUTPUT:  # a gradient, or the input of a transposed op
+            return f"its arguments disagree about {wrong[0].name}"
         for other, axes in self.axes().items():
             if other not in (role, OUTPUT) and any(axis.name == wrong[0].name for axis in axes):
                 return f"its {other} and its {role} disagree about {wrong[0].name}"

@@ -25,4 +25,4 @@ def incident_lines(incident: Incident | None, with_values: bool = True) -> list[
 
 
 def condition_line(condition: Condition) -> str:
-    return f"{condition.text} Checked on {condition.agreed} more calls."
+    return f"{condition.text} Checked on {condition.agreed} more calls of the same rank."

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import pytest
 
+from minrepro.explain.condition.choices import side_choices
 from minrepro.explain.condition.documented import words_for
 from minrepro.explain.condition.infer import search, space_around
 from minrepro.frameworks import framework_named
 from minrepro.model.literals import Ref
-from minrepro.model.program import Arg, Call, Program
+from minrepro.model.program import Arg, Call, Program, Region
 from minrepro.model.tensor import Tensor
 
 
@@ -118,3 +119,15 @@ def test_sizes_that_are_only_guessed_to_be_coupled_are_part_of_the_scope():
 def test_the_modes_of_an_argument_are_read_from_its_paragraph():
     docstring = "Args:\n    mode (str): ``'near'`` |\n        ``'far'``.\n    edge (str): ``'wrap'``"
     assert words_for("mode", docstring) == ["near", "far"]
+
+
+def test_a_flag_that_is_off_reads_as_off_and_the_context_is_named():
+    plain = program("batch_norm", input=(8, 4, 6), running_mean=(4,), running_var=(4,))
+    flagged = replace(plain.calls[0], args=(*plain.calls[0].args, Arg.option("training", False)))
+    call = plain.with_call(0, replace(flagged, regions=(Region("vmap"),)))
+    space = space_around(call, call, framework_named("torch"), side_choices(call, [], {}))
+
+    def run(points, _):
+        return [space.build(point).calls[0].get("training") is False for point in points]
+
+    assert search(space, run, lambda: 1000)[0].text == "Under vmap, it fails when not training."

@@ -17,7 +17,7 @@ def test_a_usage_error_is_named_as_such_with_what_changed(tmp_path):
     incident = done.report["incident"]
     assert (incident["location"], incident["module"], incident["step"]) == ("train.py:5", "BatchNorm1d", 2)
     assert incident["changed"] == ["batch was 4, and is now 1"] and "float32[1, 6]" in incident["call"]
-    assert done.report["condition"]["expression"] == "batch <= 1 and training" and not done.report["workarounds"]
+    assert done.report["condition"]["expression"] == "batch == 1 and training" and not done.report["workarounds"]
     title, _, body = (done.out / "issue.md").read_text().partition("\n")
     assert title.startswith("# batch") and "probably a mistake in the calling code" in body[:200]
 

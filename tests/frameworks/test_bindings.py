@@ -194,16 +194,16 @@ TORCH_BACKWARD = {
     "groups": 1,
 }
 TENSORFLOW_BACKWARD = {"input_sizes": (1, 5, 5, 2), "filter": [3, 3, 2, 4], "strides": (1, 1, 1, 1), "padding": "VALID"}
-GRADIENT = "its gradient does not have the shape of its result"
+DISAGREE = "its arguments disagree about"
 
 
 @pytest.mark.parametrize(
     ("framework", "program", "violation"),
     [
         ("torch", call_of("torch.ops.aten.convolution_backward", grad_output=[1, 3, 7], **TORCH_BACKWARD), None),
-        ("torch", call_of("torch.ops.aten.convolution_backward", grad_output=[1, 3, 8], **TORCH_BACKWARD), GRADIENT),
+        ("torch", call_of("torch.ops.aten.convolution_backward", grad_output=[1, 3, 8], **TORCH_BACKWARD), f"{DISAGREE} the output's size"),
         ("tensorflow", call_of("tf.raw_ops.Conv2DBackpropInput", out_backprop=[1, 3, 3, 4], **TENSORFLOW_BACKWARD), None),
-        ("tensorflow", call_of("tf.raw_ops.Conv2DBackpropInput", out_backprop=[2, 3, 3, 4], **TENSORFLOW_BACKWARD), GRADIENT),
+        ("tensorflow", call_of("tf.raw_ops.Conv2DBackpropInput", out_backprop=[2, 3, 3, 4], **TENSORFLOW_BACKWARD), f"{DISAGREE} the batch"),
         ("torch", call_of("torch.mm", input=[2, 3], mat2=[4, 5]), "its first operand and its second operand disagree about the inner size"),
         ("torch", call_of("torch.matmul", input=[8, 1, 2, 3], other=[4, 3, 5]), None),
         ("torch", call_of("torch.matmul", input=[3], other=[7, 3, 5]), None),

@@ -183,7 +183,7 @@ def _is_geometry(arg: Arg, program: Program) -> bool:
         return True
     without = program.with_call(0, call.without(arg.name))
     try:
-        return bool(binding.read(CallView(without, 0)) != binding.read(CallView(program, 0)))
+        return bool(binding.read(CallView(without, 0)).quantities() != binding.read(CallView(program, 0)).quantities())
     except NoRule:
         return True
 

@@ -7,12 +7,11 @@ import math
 import random
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from minrepro.explain.condition.formula import SMALL_SIZE, Evidence, Formula, Quantities, Term
+from minrepro.explain.condition.pairs import Pairs
+from minrepro.explain.condition.points import Outcomes, Point, Space, changed
 
-Point = tuple[tuple[str, int | str | bool], ...]  # a value for each of the things that can be changed freely
-Outcomes = dict[Point, bool | None]
 Run = Callable[[Sequence[Point]], list[bool | None]]
 _REACH = 3  # a size is tried up to this many times the user's
 _EXTRA_REACH = 3  # and this much further, so that a size of 0 or 1 can grow
@@ -47,21 +46,6 @@ _SHARE_FOR_FULL_TEST = 0.5
 _SHARE_TO_REFINE = 0.3
 
 
-class Space(Protocol):
-    """The calls that are like the one which failed."""
-
-    start: Point
-    floors: dict[str, int]  # of each size
-    choices: dict[str, Sequence[str | bool]]  # for all else
-    derived: list[str]
-
-    def can_vary(self, name: str) -> bool:
-        """Return whether any call has another value of a quantity than the user's."""
-
-    def quantities(self, point: Point) -> Quantities | None:
-        """Return what a formula may speak of, or None for a call that is not valid or is too large."""
-
-
 @dataclass(frozen=True)
 class Finding:
     """A formula, and how it fared on calls that had no part in making it."""
@@ -71,10 +55,6 @@ class Finding:
     agreed: int
     held: Quantities  # what was the same in all of them
     varied: Sequence[str]
-
-
-def changed(point: Point, **values: int | str | bool) -> Point:
-    return tuple((name, values.get(name, value)) for name, value in point)
 
 
 @dataclass(frozen=True)
@@ -122,9 +102,6 @@ class Experiments:
 
     def _failing(self) -> list[Point]:
         return [point for point, fails in self.outcomes.items() if fails]
-
-    def _passing(self) -> list[Point]:
-        return [point for point, fails in self.outcomes.items() if fails is False]
 
     def _size(self, name: str, now: int) -> int:
         """Draw a size, with each order of magnitude as likely as any other."""
@@ -293,49 +270,27 @@ class Experiments:
                     doubts.setdefault((place, False), point)
         return list(dict.fromkeys([*doubts.values(), *_stresses(failing, unrefuted)]))
 
-    def _is_counterpart(self, point: Point, term: Term, group: Sequence[Term], formula: Formula) -> bool:
-        """Return whether this term alone keeps a call from failing by the formula."""
-        call = self._space.quantities(point)
-        if call is None or formula.holds(call):
-            return False
-        return [each for each in group if not each.holds(call)] == [term]
-
-    def _unshown(self, formula: Formula) -> Iterator[tuple[Term, Sequence[Term]]]:
-        """Yield each term that no pair of calls has shown: one that fails, and a neighbour that breaks only it."""
-        passing = self._passing()
-        for group in formula.groups:
-            failing = self._failing_by(group)
-            for term in group:
-                others = (point for point in passing if self._is_counterpart(point, term, group, formula))
-                if not any(_are_neighbours(point, other) for other in others for point in failing):
-                    yield term, group
-
-    def _failing_by(self, group: Sequence[Term]) -> list[Point]:
-        calls = ((point, self._space.quantities(point) or {}) for point in self._failing())
-        return [point for point, call in calls if all(term.holds(call) for term in group)]
-
     def _pairs_for(self, formula: Formula) -> Iterator[Point]:
         """Yield, for each term that is not shown yet, a neighbour of a failing call that breaks only that term."""
-        for term, group in list(self._unshown(formula)):
-            failing = self._failing_by(group)
+        pairs = Pairs(formula, self._space, self.outcomes)
+        for term, group in list(pairs.unshown()):
+            failing = pairs.failing_by(group)
             near = (self._neighbour(self._random.choice(failing)) for _ in range(_IMAGINED_STEPS) if failing)
             new = (point for point in near if point not in self.outcomes)
-            yield from itertools.islice(
-                (point for point in new if self._is_counterpart(point, term, group, formula)), 1
-            )
+            yield from itertools.islice((point for point in new if pairs.is_counterpart(point, term, group)), 1)
 
     def _gaps_of(self, formula: Formula) -> list[_Gap]:
         """Return, for each bound that no two calls have closed in on, a pair that differs in one size across it."""
-        passing = self._passing()
+        pairs = Pairs(formula, self._space, self.outcomes)
         gaps = []
         for group in formula.groups:
             for term in (term for term in group if term.has_gap and term not in self._closed_in):
                 self._closed_in.add(term)
-                others = [point for point in passing if self._is_counterpart(point, term, group, formula)]
-                pairs = ((point, set(other) - set(point)) for point in self._failing_by(group) for other in others)
+                others = pairs.passing_counterparts(term, group)
+                moves = ((point, set(other) - set(point)) for point in pairs.failing_by(group) for other in others)
                 found = [
                     _Gap(point, name, int(far))
-                    for point, moved in pairs
+                    for point, moved in moves
                     if len(moved) == 1
                     for name, far in moved
                     if name in self._floors
@@ -395,7 +350,8 @@ class Experiments:
             self._try(telling)
             known = len(self.outcomes)
             self._bisect(self._gaps_of(best))
-            if self._is_refuted(best, [*telling, *list(self.outcomes)[known:]]) or any(self._unshown(best)):
+            is_refuted = self._is_refuted(best, [*telling, *list(self.outcomes)[known:]])
+            if is_refuted or any(Pairs(best, self._space, self.outcomes).unshown()):
                 continue
             fewest = max(_FEWEST_FORETOLD, _FORETOLD_PER_TERM * len(best.terms))
             count = 2 * fewest
@@ -406,11 +362,6 @@ class Experiments:
                 held, varied = self._held_and_varied()
                 return Finding(best, tested, agreed, held, varied)
         return None
-
-
-def _are_neighbours(point: Point, other: Point) -> bool:
-    """One move changes one thing, or two sizes together."""
-    return sum(ours != theirs for ours, theirs in zip(point, other)) <= 2
 
 
 def _hangs_on_a_gap(group: Sequence[Term], call: Quantities) -> bool:

@@ -5,6 +5,7 @@ Where no formula fits all calls, or trials are slow, fewer things are varied, an
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import time
@@ -15,8 +16,9 @@ from minrepro.engine.oracle import Observation, Oracle
 from minrepro.explain import earned
 from minrepro.explain.condition.choices import Choice, main_choices, side_choices
 from minrepro.explain.condition.documented import documented_values
-from minrepro.explain.condition.experiments import Experiments, Finding, Outcomes, Point
+from minrepro.explain.condition.experiments import Experiments, Finding
 from minrepro.explain.condition.formula import Formula, Term
+from minrepro.explain.condition.points import Outcomes, Point
 from minrepro.explain.condition.space import CallSpace
 from minrepro.explain.earned import Earned
 from minrepro.explain.needs import region_words
@@ -71,6 +73,17 @@ def _when(formula: Formula) -> str:
     return when
 
 
+def _without_empty_calls(formula: Formula, space: CallSpace) -> Formula:
+    """Write `== 1` for a size that is at most 1. Empty calls were not run, and most ops treat them apart."""
+
+    def exact(term: Term) -> Term:
+        is_a_size = all(space.floors.get(name) == 1 or name in space.derived for name in term.left)
+        is_at_most_one = (term.relation, term.right, term.modulus) == ("<=", 1, 0)
+        return replace(term, relation="==") if is_a_size and is_at_most_one else term
+
+    return Formula(tuple(tuple(map(exact, group)) for group in formula.groups))
+
+
 def _what_fails(call: Program) -> str:
     """Return the start of the sentence. It names what stood around the op in every call, since the claim needs that."""
     subject = "it fails, with its backward pass," if call.calls[-1].sink else "it fails"
@@ -83,7 +96,7 @@ def _condition(found: Finding, space: CallSpace, calls: int) -> Condition | None
 
     There is none if it says only that the user's own call fails.
     """
-    formula = found.formula
+    formula = _without_empty_calls(found.formula, space)
     if formula.is_always_true and found.held:
         return None
     held = [str(term) for term in (*space.assumed, *(Term((name,), "==", value) for name, value in found.held.items()))]
@@ -211,12 +224,19 @@ class _Runs:
         ]
 
     def _options_that_matter_together(self, choices: Sequence[Choice]) -> list[Choice]:
-        """Return the options if the call passes without them all. Either of two may be enough to make it fail."""
+        """Return each two options without which the call passes, where either one is enough to make it fail."""
+
+        def passes_without(pair: tuple[Choice, Choice]) -> bool:
+            bare: Program | None = self._call
+            for option in pair:
+                bare = bare and option.apply(bare, option.values[-1])
+            return self.fails(bare) is False
+
+        trials = self._oracle.trials
         options = [choice for choice in choices if choice.is_an_option]
-        bare: Program | None = self._call
-        for option in options:
-            bare = bare and option.apply(bare, option.values[-1])
-        return options if len(options) > 1 and self.fails(bare) is False else []
+        pairs = list(itertools.combinations(options, 2))
+        passing = list(itertools.compress(pairs, trials.threads.map(passes_without, pairs, trials.runner.jobs)))
+        return [option for option in options if any(option in pair for pair in passing)]
 
 
 def find_condition(

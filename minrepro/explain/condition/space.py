@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from minrepro.explain.condition.choices import Choice, Word, identifier, operands, with_operand
-from minrepro.explain.condition.experiments import Point, changed
 from minrepro.explain.condition.formula import Quantities, Term
+from minrepro.explain.condition.points import Point, changed
 from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.families import binding_of
 from minrepro.model.program import Program

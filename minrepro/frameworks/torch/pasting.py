@@ -37,7 +37,9 @@ class TorchPaste(Paste):
         return [f'with torch.autocast("{"cuda" if self.program.on_gpu else "cpu"}", enabled=False):', *indented([line])]
 
     def reference(self, batched: list[str]) -> list[str] | None:
-        templates = {name: f"{{}}{'[:1]' if name in batched else ''}.detach().cpu()" for name in self.names}
+        # With the strides of an axis of size 1 left as they are, a CPU kernel may go wrong too.
+        on_cpu = ".detach().cpu().clone(memory_format=torch.contiguous_format)"
+        templates = {name: f"{{}}{'[:1]' if name in batched else ''}{on_cpu}" for name in self.names}
         return [f"out = {self.expression(templates)}"] if batched else None
 
     def harness(self) -> tuple[list[str], list[str]]:

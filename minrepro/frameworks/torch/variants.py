@@ -162,7 +162,7 @@ def _has_images(program: Program) -> bool:
 _LAYOUTS = [
     Variant(
         name="on contiguous operands",
-        advice="make the operands contiguous",
+        advice="copy the operands with .clone(memory_format=torch.contiguous_format)",
         rewrite=lambda program: program.map_inputs(lambda tensor: replace(tensor, strides=None, offset=0)),
         operands=_copies,
         only_moves_data=True,
