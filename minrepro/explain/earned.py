@@ -36,6 +36,11 @@ def need(text: str, without: Observation, *more: Observation) -> Earned[Note] | 
     return Earned(Note(text, "need"), (without, *more))
 
 
+def change(text: str, undone: Observation) -> Earned[str] | None:
+    """A change in the user's run matters if their call passes once it is undone."""
+    return Earned(text, (undone,)) if undone.passed else None
+
+
 def workaround(way: Avoidance, runs: Sequence[Observation]) -> Earned[Avoidance] | None:
     """A change is a way around if all its runs pass. The user's own call, at its size, must be among them."""
     if not runs or not all(run.passed for run in runs):

@@ -9,6 +9,7 @@ from minrepro.engine.programs import Programs
 from minrepro.explain import earned, notes
 from minrepro.explain.attachments import cudnn_logs, printed_files
 from minrepro.explain.cause import cause_of, misuse_in, own_kernel, runs_of_the_script
+from minrepro.explain.changed import changes_that_matter
 from minrepro.explain.condition.infer import find_condition
 from minrepro.explain.earned import Earned, statements
 from minrepro.explain.needs import find_needs, first_stage
@@ -33,6 +34,7 @@ class Explanation:
     workarounds: tuple[Earned[Avoidance], ...] = ()
     findings: tuple[Earned[Note], ...] = ()
     condition: Earned[Condition] | None = None
+    changed: tuple[Earned[str], ...] | None = None  # None where no run could tell which of the changes matter
     about_the_script: tuple[Note, ...] = ()  # what its own text shows, such as its imports
     files: tuple[tuple[str, str], ...] = ()
     is_about_op: bool = True  # False where any op would fail
@@ -40,6 +42,8 @@ class Explanation:
     def added_to(self, report: Report) -> Report:
         if not self.is_about_op and report.failure is not None:
             report = replace(report, failure=replace(report.failure, op=None, phase=None))
+        if self.changed is not None and report.incident is not None:
+            report = replace(report, incident=replace(report.incident, changed=statements(self.changed)))
         report = report.with_findings(*statements(self.findings), *self.about_the_script)
         if self.cause is not None and report.cause != self.cause.statement:
             report = report.with_cause(self.cause.statement)
@@ -124,6 +128,14 @@ class Explainer:
         findings = (first_stage(stages, self._oracle.observation), *changed_errors(tried, self._recording.mask))
         return tuple(filter(None, findings))
 
+    def _changes(self, own: Program | None) -> tuple[Earned[str], ...]:
+        first = self._first.program
+        is_one_call = sum(not call.sink for call in first.calls) == 1
+        call = first if is_one_call else own
+        if call is None or not self._is_steady:
+            return ()
+        return tuple(changes_that_matter(call, self._recording, self._framework, self._oracle.observation))
+
     def _by_experiments(self) -> Explanation:
         reduced, framework, oracle = self._reduced, self._framework, self._oracle
         files = self._threads.start(self._files)
@@ -145,9 +157,10 @@ class Explainer:
             workarounds=avoidances({}, helpful),
             is_about_op=variables.result() is None,
         )
-        if not explanation.is_about_op or self._has_own_code:
+        if not explanation.is_about_op:
             return explanation
-        call = own_call(self._first.program, reduced, oracle)
+        call = None if self._has_own_code else own_call(self._first.program, reduced, oracle)
+        explanation = replace(explanation, changed=self._changes(call))
         if call is None:
             return explanation
         # The lines are timed, so all else must have ended. A mistake in the call is to be put right, not avoided.

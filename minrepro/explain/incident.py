@@ -4,40 +4,39 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
-from minrepro.explain import ranks
+from minrepro.explain import origins, ranks
+from minrepro.explain.layers import layer_of
+from minrepro.explain.lineage import operands_of, traced_operands
 from minrepro.frameworks.base import Framework
+from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.frameworks.earlier import changes
-from minrepro.frameworks.families import family_of, likeliest_culprit
+from minrepro.frameworks.families import binding_of, family_of, likeliest_culprit
 from minrepro.model.coarsening import Coarsening
+from minrepro.model.details import Sample
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Apply, Lambda, Ref, Value
 from minrepro.model.program import Arg, Call, Program
-from minrepro.model.recording import Event, Operand, Recording
+from minrepro.model.recording import Event, Recording
 from minrepro.model.report import Incident
-from minrepro.model.strides import dense_strides
-from minrepro.model.tensor import Tensor
 from minrepro.probe.layout import OPTIMIZERS
 
 _MOST_ORIGINS = 4
 _LONGEST_ARGUMENT = 80
 _MANY_OPERANDS = 8  # with this many, the recorded call is not preferred to the guess's
-_PROPERTIES = ("shape", "dtype", "device", "strides")
+_ABOUT_AN_INDEX = re.compile(r"out of (range|bounds)|not in \[|valid range|device-side assert")
 _SERIAL = re.compile(r"(?:.*/)?(\d+)[:.]\d+")  # in the name of a result or of an input
 
 
-def _event_of(call: Call, recording: Recording) -> Event | None:
+def event_of(call: Call, recording: Recording) -> Event | None:
     """Return the recorded event that a call was made from. The one that reported the error may be a later one."""
     events = {event.serial: event for event in (*recording.earlier, *recording.events)}
-    results = [result.name for result in call.results]
-    for name in (*results, *call.operands):
-        serial = _SERIAL.fullmatch(name)
-        event = events.get(int(serial[1])) if serial else None
-        if event and family_of(event.call) == family_of(call):
-            return event
-    return None
+    serials = (_SERIAL.fullmatch(name) for name in (*(result.name for result in call.results), *call.operands))
+    named = [events[int(serial[1])] for serial in serials if serial and int(serial[1]) in events]
+    same_op = (event for event in named if family_of(event.call) == family_of(call))
+    its_gradient = (event for event in named[:1] if event.node >= 0)
+    return next(itertools.chain(same_op, its_gradient), None)
 
 
 def _is_code(value: Value) -> bool:
@@ -73,115 +72,66 @@ def _call_text(call: Call, shown: dict[str, str], recording: Recording, framewor
     return f"{target}({args})"
 
 
-def _calls_before_failure(event: Event, recording: Recording) -> list[Event]:
-    """Return the other calls that had finished when this one failed, outside the backward pass."""
-    # A backward pass fails on what has been written since its forward call.
-    end = recording.culprit if recording.failure.phase == "backward" and recording.culprit else event.serial
-    finished = [other for other in recording.events if other.finished and other.node < 0]
-    return [other for other in finished if other.serial < end and other.serial != event.serial]
+def _roles(call: Call) -> dict[str, int]:
+    """Return the position among the operands of each tensor that is an argument by itself, by the argument's name."""
+    roles: dict[str, int] = {}
+    for arg in call.args:
+        if isinstance(arg.value, Ref):
+            name = "input" if arg.name in (None, "self") else _as_written(arg.name)
+            roles.setdefault(name, call.operands.index(arg.value.name))
+    return dict(itertools.islice(roles.items(), _MOST_ORIGINS))
 
 
-def _by_whom(event: Event) -> str:
-    call = event.call
-    return f"by {call.name} at {call.location}" if call.location else f"by {call.name}"
+def _operands(event: Event, call: Call, recording: Recording, framework: Framework) -> origins.Operands:
+    """Return the operands of the call that has failed, each with its past, by the names of their parameters."""
+    is_traced = bool(recording.error_details.lineage)
+    nodes = traced_operands(recording.error_details.lineage) if is_traced else operands_of(event, recording, framework)
+    if len(nodes) != len(call.operands) or not _roles(call):  # a list, or a call that was recorded in another form
+        return {
+            f"the operand {node.tensor}": node for node in nodes[:_MOST_ORIGINS] if len(origins.lists_of(event)) < 2
+        }
+    return {role: nodes[position] for role, position in _roles(call).items()}
 
 
-def _origin(storage: int, earlier: list[Event], writes: list[Event]) -> str | None:
-    """Say which call last wrote to a storage in place, or else which one made it."""
-    for write in reversed(writes):
-        if write.operands[0].storage == storage:
-            return f"last written in place {_by_whom(write)}"
-    for maker in earlier:
-        is_a_view = any(operand.storage == storage for operand in maker.operands)
-        if not is_a_view and any(output.storage == storage for output in maker.outputs):
-            return f"made {_by_whom(maker)}"
-    return None
+def _misfits(operands: origins.Operands, alone: Program, message: str) -> dict[str, int]:
+    """Return the sizes that the operands disagree about, if the error names one of them."""
+    misfits = origins.broadcast_misfits(operands)
+    if binding := binding_of(alone.calls[0]):
+        try:
+            by_argument = binding.misfits(CallView(alone, 0))
+        except NoRule:
+            by_argument = {}
+        misfits = {"input" if name == "self" else name: size for name, size in by_argument.items()}
+    named = set(map(int, re.findall(r"\d+", message)))
+    return misfits if named.issuperset(misfits.values()) else {}
 
 
-def _lists(event: Event) -> dict[str, list[Operand]]:
-    """Return the arguments that are lists of tensors, by name."""
-    lists = {}
-    for arg in event.call.args:
-        items = arg.value if isinstance(arg.value, tuple) else ()
-        if arg.name and (refs := [item for item in items if isinstance(item, Ref)]):
-            lists[arg.name] = [event.operands[int(ref.name)] for ref in refs]
-    return lists
+def _origins(
+    event: Event, alone: Program, reduced: Program | None, recording: Recording, framework: Framework
+) -> list[str]:
+    """Return where the trouble came in. If no property of an operand is to blame, say what computed them."""
+    call, message = alone.calls[0], recording.failure.message
+    operands = _operands(event, call, recording, framework)
+    needs_a_write = reduced is None or any(map(framework.writes_in_place, reduced.calls))
+    is_overwritten = recording.failure.phase == "backward" and needs_a_write and event.outputs
+    found = [
+        *origins.disagreeing_lists(event, recording),
+        *origins.of_dtypes(operands, message),
+        *origins.of_sizes(operands, _misfits(operands, alone, message)),
+        *(origins.of_layouts(operands, reduced) if reduced else ()),
+        *(origins.of_indices(operands) if _ABOUT_AN_INDEX.search(message) else ()),
+        *(origins.later_writes(event, _roles(call), recording, framework) if is_overwritten else ()),
+    ]
+    return [*(found or origins.makers(operands)), *origins.weights(operands)]
 
 
-def _disagreements(event: Event, recording: Recording) -> Iterator[str]:
-    """Yield how the lists that run beside a call's first, as an optimizer's state does, first differ from it."""
-    (first_name, first), *others = _lists(event).items() or [("", [])]
-    for name, operands in others if event.phase != "backward" else ():  # a gradient's lists are not side by side
-        pairs = enumerate(zip(first, operands)) if len(first) == len(operands) else ()
-        for index, (one, other) in pairs:
-            differing = [each for each in _PROPERTIES if getattr(one.tensor, each) != getattr(other.tensor, each)]
-            if differing and other.tensor.rank:  # a count or a scale is one number
-                owner = recording.scene.weights.get(str(one.storage), f"{first_name}[{index}]")
-                ours, theirs = (_property(operand.tensor, differing[0]) for operand in (one, other))
-                yield f"{name}[{index}] has the {differing[0]} {theirs}, and {owner} has {ours}"
-                break
-
-
-def _property(tensor: Tensor, name: str) -> object:
-    return (tensor.strides or dense_strides(tensor.shape)) if name == "strides" else getattr(tensor, name)
-
-
-def _origins(event: Event, recording: Recording, framework: Framework) -> Iterator[str]:
-    """Yield where the call's first operands came from, and who wrote to its result afterwards."""
-    roles = {arg.value.name: arg.name for arg in event.call.args if isinstance(arg.value, Ref)}
-    earlier = _calls_before_failure(event, recording)
-    writes = [other for other in earlier if other.operands and framework.writes_in_place(other.call)]
-    for index, operand in enumerate(event.operands[:_MOST_ORIGINS]):
-        role = roles.get(str(index))
-        if role is None and (index or len(_lists(event)) > 1):
-            continue
-        role = "input" if role in (None, "self") else _as_written(role)
-        weight_name = recording.scene.weights.get(str(operand.storage))
-        is_weight = operand.tensor.requires_grad and operand.tensor.leaf
-        if weight_name:
-            yield f"{role} is {weight_name}"
-        elif operand.storage and not is_weight:  # what an optimiser writes is not always recorded
-            origin = _origin(operand.storage, earlier, writes)
-            if origin:
-                yield f"{role} was {origin}"
-    if not event.outputs:
-        return
-    for write in reversed(writes):
-        if write.serial > event.serial and write.operands[0].storage == event.outputs[0].storage:
-            yield f"the result was written in place {_by_whom(write)}"
-            return
-
-
-def _owner(event: Event, recording: Recording) -> str | None:
-    """Return the layer that owns a weight of the call."""
-    for operand in event.operands if len(_lists(event)) < 2 else ():  # such lists hold the weights of many layers
-        weight_name = recording.scene.weights.get(str(operand.storage))
-        if weight_name:
-            owner, _, _ = weight_name.rpartition(".")
-            return owner or None
-    return None
-
-
-def _layer_around(event: Event, recording: Recording) -> str | None:
-    """Return the innermost layer that owns the weights of both the last call before this one and the next."""
-    same_pass = [other for other in recording.events if other.outputs and (other.node >= 0) == (event.node >= 0)]
-    written = [other for other in same_pass if "." in other.call.target]  # and so no autograd node
-    before = (_owner(other, recording) for other in reversed(written) if other.serial < event.serial)
-    after = (_owner(other, recording) for other in written if other.serial > event.serial)
-    first, second = (next(filter(None, owners), "").split(".") for owners in (before, after))
-    shared = [name for name, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, second))]
-    if first == second or event not in written:  # the call may lie between two uses of that layer
-        return None
-    if len(first) > len(shared) and first[len(shared)].isdigit():  # a list of layers makes no call of its own
-        shared = shared[:-1]
-    return ".".join(shared) or None
-
-
-def _module(event: Event, recording: Recording) -> str | None:
-    """Return the layer that made the call."""
-    if event.serial == recording.culprit and recording.scene.module:
-        return recording.scene.module
-    return _owner(event, recording) or _layer_around(event, recording)
+def _of_sample(sample: Sample | None) -> tuple[str, ...]:
+    if sample is None:
+        return ()
+    name = "one sample" if sample.index is None else f"sample {sample.index}"
+    if sample.shape is None:
+        return (f"the data set was making {name}",)
+    return (f"{name} has the shape {sample.shape}, where others in its batch have {sample.usual}",)
 
 
 def _ends_a_step(recording: Recording) -> bool:
@@ -208,38 +158,73 @@ def _blamed_call(first: Program, reduced: Program, failure: Failure) -> Call | N
     return alike[0] if alike else None
 
 
+def _of_scene(recording: Recording, location: str | None) -> Incident:
+    """Return what the stack of the failure has shown."""
+    scene = recording.scene
+    is_in_backward = recording.failure.phase == "backward"
+    is_the_stacks_call = location == recording.failure.location and not is_in_backward
+    return Incident(
+        location,
+        scene.module,
+        scene.step,
+        is_in_backward=is_in_backward,
+        iteration=scene.turns[-1].turn if scene.turns else None,
+        turns=scene.turns,
+        library_location=scene.library_line if is_the_stacks_call else None,
+        called_from=scene.script_line if is_the_stacks_call else None,
+        origins=_of_sample(recording.error_details.sample),
+    )
+
+
 def _of_one_process(
     recording: Recording, failure: Failure, framework: Framework, first: Program | None, reduced: Program | None
 ) -> Incident | None:
     if not recording.events and failure.location is None:  # all that there is, is a log
         return None
-    scene = recording.scene
-    is_in_backward = recording.failure.phase == "backward"
     event = recording.event(recording.culprit)
-    call_text = None
+    incident = _of_scene(recording, failure.location or (event.call.location if event else None))
+    if recording.error_details.is_batching:  # the call is one of the loader's own
+        return incident
+    alone = None
     if first is not None and reduced is not None and not first.world_size:
         call = _blamed_call(first, reduced, failure)
         if call:
-            event = _event_of(call, recording) or event
+            event = event_of(call, recording) or event
             shown = {name: str(first.tensors[name]) for name in call.operands}
-            call_text = _call_text(call, shown, recording, framework)
-    if event is None or event.graph is not None:
-        return Incident(failure.location, scene.module, scene.step, call_text, is_in_backward=is_in_backward)
-    if event.replayable and (call_text is None or len(event.operands) < _MANY_OPERANDS):
+            incident = replace(incident, call=_call_text(call, shown, recording, framework))
+            alone = first.with_calls([call])
+    if event is None:
+        return incident
+    if event.graph is not None:
+        traced = alone or _traced_call(event, recording, framework)
+        is_traced = traced is not None and recording.error_details.lineage
+        found = _origins(event, traced, reduced, recording, framework) if traced and is_traced else ()
+        return replace(incident, origins=tuple(found))
+    if alone is not None and event.node >= 0 and not event.replayable:  # a gradient op, from which the call was rebuilt
+        return replace(incident, module=layer_of(event, recording)) if event.serial == recording.culprit else incident
+    if event.replayable and (incident.call is None or len(event.operands) < _MANY_OPERANDS):
         shown = {str(index): str(operand.tensor) for index, operand in enumerate(event.operands)}
-        call_text = _call_text(event.call, shown, recording, framework)
+        incident = replace(incident, call=_call_text(event.call, shown, recording, framework))
     value, limit = framework.offending_index(event, recording) or (None, None)
-    return Incident(
-        failure.location or event.call.location,
-        _module(event, recording),
-        scene.step,
-        call_text,
-        value,
-        limit,
-        tuple(changes(event, recording, framework)),
-        (*_disagreements(event, recording), *_origins(event, recording, framework)),
-        is_in_backward,
+    found = _origins(event, _as_program(event), reduced, recording, framework)
+    return replace(
+        incident,
+        module=layer_of(event, recording),
+        value=value,
+        limit=limit,
+        changed=tuple(change.text for change in changes(event, recording, framework)),
+        origins=(*incident.origins, *found),
+        library_location=incident.library_location if event.serial == recording.culprit else None,
     )
+
+
+def _as_program(event: Event) -> Program:
+    return Program({str(index): operand.tensor for index, operand in enumerate(event.operands)}, (event.call,))
+
+
+def _traced_call(event: Event, recording: Recording, framework: Framework) -> Program | None:
+    calls = framework.calls_of(event, recording)
+    return Program({}, tuple(calls[-1:])) if calls else None
 
 
 def incident_of(

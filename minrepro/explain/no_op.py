@@ -15,7 +15,10 @@ def what_happened(recording: Recording) -> Note:
 
 
 def cause_of(recording: Recording) -> Cause | None:
-    """Return what is known of the cause. Nothing was run, so nobody is blamed."""
+    """Return what is known of the cause. Nothing was run, so only a broken rule can blame anyone."""
+    sample = recording.error_details.sample
+    if sample is not None and sample.shape is not None:
+        return Cause("usage", "A DataLoader stacks its samples into a batch, so they must all have one shape.")
     if recording.error_details.is_batching:
         return Cause("unknown", "It came while a DataLoader made one batch of your samples. Do their shapes differ?")
     return None

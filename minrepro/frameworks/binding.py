@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import ClassVar, Generic, NamedTuple
 
@@ -121,6 +122,19 @@ class Binding(abc.ABC, Generic[O]):
         if not found:  # several arguments may have one role
             found = [text for role, shape in self.shapes(view, op) for text in op.violations({role: shape})]
         return [text for text in dict.fromkeys(found) if text not in self.tolerated]
+
+    def misfits(self, view: CallView) -> dict[str, int]:
+        """Return, by argument, the sizes that the operands give to the first axis about which they disagree."""
+        op, slots = self.read(view), self.slots(view)
+        names = [name for name in slots if view.sizes(name) is not None]
+        by_axis: dict[str, dict[str, int]] = defaultdict(dict)
+        wrong = []
+        for name, (role, shape) in zip(names, self.shapes(view, op)):
+            for axis, size in zip(op.axes()[role], shape):
+                by_axis[axis.name][name] = size
+                if size != axis.size and not (axis.may_broadcast and size == 1):
+                    wrong.append(axis.name)
+        return by_axis[wrong[0]] if wrong else {}
 
     def departures(self, view: CallView) -> Iterator[Departure]:
         with contextlib.suppress(NoRule):

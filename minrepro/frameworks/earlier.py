@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
 from minrepro.frameworks import replay
 from minrepro.frameworks.base import Framework
 from minrepro.model.literals import Ref
+from minrepro.model.program import Program
 from minrepro.model.recording import Event, Recording
+from minrepro.model.tensor import Tensor
 
 
 def _distance(event: Event, culprit: Event) -> int:
@@ -31,20 +37,49 @@ def named_sizes(event: Event, recording: Recording, framework: Framework) -> dic
     return dict(parameters.sizes) if parameters else {}
 
 
-def changes(event: Event, recording: Recording, framework: Framework) -> list[str]:
+@dataclass(frozen=True)
+class Change:
+    """One way in which the call differs from the earlier one."""
+
+    text: str
+    undo: Callable[[Program], Program | None]  # in a program whose first call is the one that failed
+
+
+def _with_size(name: str, size: int, framework: Framework, program: Program) -> Program | None:
+    parameters = next(framework.size_parameters(program, 0), None)
+    return parameters.build({**parameters.sizes, name: size}) if parameters and name in parameters.sizes else None
+
+
+def _with_operands(old: Mapping[int, Tensor], program: Program) -> Program | None:
+    """Return the program with the shapes and dtypes that these operands had, by their positions."""
+    names = program.calls[0].operands
+    if not all(position < len(names) and names[position] in program.inputs for position in old):
+        return None
+    changed = {
+        names[i]: replace(program.inputs[names[i]].resized(was.shape), dtype=was.dtype) for i, was in old.items()
+    }
+    return program.with_inputs(changed)
+
+
+def changes(event: Event, recording: Recording, framework: Framework) -> list[Change]:
     """Return the named sizes that differ, and the operands whose difference those do not tell."""
     earlier = event.call.location and last_passing(event, recording)
     if not earlier or not _distance(earlier, event):
         return []
     then, now = (named_sizes(each, recording, framework) for each in (earlier, event))
-    sizes = [
-        f"{name} was {then[name]}, and is now {size}" for name, size in now.items() if then.get(name, size) != size
+    found = [
+        Change(
+            f"{name} was {then[name]}, and is now {size}", functools.partial(_with_size, name, then[name], framework)
+        )
+        for name, size in now.items()
+        if then.get(name, size) != size
     ]
+    has_named_sizes = bool(found)
     roles = {arg.value.name: arg.name for arg in event.call.args if isinstance(arg.value, Ref) and arg.name != "self"}
-    pairs = ((a.tensor, b.tensor) for a, b in zip(earlier.operands, event.operands))
-    operands = [
-        f"{roles.get(str(index)) or 'an operand'} was {old}, and is now {new}"
-        for index, (old, new) in enumerate(pairs)
-        if old.dtype != new.dtype or (not sizes and old.shape != new.shape)
-    ]
-    return [*sizes, *dict.fromkeys(operands)]
+    for index, (before, after) in enumerate(zip(earlier.operands, event.operands)):
+        old, new = before.tensor, after.tensor
+        if old.dtype != new.dtype or (not has_named_sizes and old.shape != new.shape):
+            undone = old.resized(new.shape) if has_named_sizes else old
+            text = f"{roles.get(str(index)) or 'an operand'} was {old}, and is now {new}"
+            found.append(Change(text, functools.partial(_with_operands, {index: undone})))
+    return list({change.text: change for change in found}.values())

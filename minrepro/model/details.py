@@ -11,11 +11,32 @@ from minrepro.model.strides import Shape
 from minrepro.probe.protocol import TimedCall
 
 
+class Sample(msgspec.Struct, frozen=True):
+    """The item of a data set that a loader has failed on."""
+
+    index: int | None = None
+    shape: Shape | None = None  # if that is not the usual one in its batch
+    usual: Shape | None = None
+
+
+class Made(msgspec.Struct, frozen=True):
+    """A tensor that led to a call which failed while it was traced. `probe.protocol.MadeDescription` has the fields."""
+
+    shape: Shape
+    dtype: str
+    op: str | None
+    location: str | None
+    parents: tuple[int, ...]
+    is_operand: bool
+
+
 class ErrorDetails(msgspec.Struct, frozen=True, tag="error"):
     """Of an exception, a crash, a hang or a log line."""
 
     was_caught: bool = False  # the script printed the error, went on, and exited with a failing status
     is_batching: bool = False  # a DataLoader was making one batch of the samples
+    sample: Sample | None = None
+    lineage: tuple[Made, ...] = ()
     device_error: str | None = None  # what an earlier kernel had left behind; never in a file that is sent
     nodes: tuple[str, ...] = ()  # of a TensorFlow graph, that the message names
     location: str | None = None  # where the user's code made that node

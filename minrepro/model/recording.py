@@ -15,6 +15,7 @@ from minrepro.model.memory import Memory
 from minrepro.model.messages import is_from_runtime
 from minrepro.model.program import Call, Program
 from minrepro.model.ranks import Rank
+from minrepro.model.report import Turn
 from minrepro.model.tensor import Data, Tensor
 
 _LONG_STEP = 1000  # calls
@@ -76,6 +77,9 @@ class Scene:
     step: int | None = None  # backward passes that had finished
     weights: dict[str, str] = field(default_factory=dict)  # the path of a parameter or buffer, by its storage
     memory: Memory | None = None  # if that ran out
+    turns: tuple[Turn, ...] = ()  # the training loop last, after those around it
+    library_line: str | None = None
+    script_line: str | None = None
 
 
 @dataclass(frozen=True)

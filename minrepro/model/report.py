@@ -78,6 +78,14 @@ class RankIncident:
 
 
 @dataclass(frozen=True)
+class Turn:
+    """Where a loop of the user's stood."""
+
+    loop: str  # its line; or "epoch" or "batch", in Keras
+    turn: int | None = None  # counted from 1; None if it has no counter
+
+
+@dataclass(frozen=True)
 class Incident:
     """The failure in the user's own run."""
 
@@ -92,6 +100,10 @@ class Incident:
     is_in_backward: bool = False
     ranks: tuple[RankIncident, ...] | None = None
     is_after_backward: bool = False  # so it belongs to the step whose backward pass has just finished
+    iteration: int | None = None  # the turn of the user's training loop, counted from 1
+    turns: tuple[Turn, ...] = ()  # that loop last, after those around it
+    library_location: str | None = None  # the line that made the call, where that is a library's
+    called_from: str | None = None  # the script's own line, where `location` is in a module on PYTHONPATH
 
 
 @dataclass(frozen=True)

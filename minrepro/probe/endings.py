@@ -23,7 +23,7 @@ from .frames import hide_from_stack_dumps, hide_probe
 from .handled import was_handled
 from .imports import imports
 from .journal import Journal, Stop, message_of
-from .locations import format_line, frames_of, installed_package, is_users
+from .locations import format_line, frames_of, installed_package, is_own, is_users
 from .marks import mark_of
 from .patching import patch
 from .protocol import ErrorLink, Evidence
@@ -67,7 +67,7 @@ def _describe(error: BaseException, outer: BaseException | None) -> ErrorLink:
     hide_probe(error)
     frames = frames_of(error.__traceback__)
     lines = [(frame.f_code.co_filename, number) for frame, number in frames]
-    users = [line for line in lines if is_users(line[0])]
+    users = [line for line in lines if is_own(line[0])]
     mark = mark_of(error)
     return {
         "type": type(error).__name__,
@@ -147,7 +147,7 @@ class _Endings:
         # To read the locals of a frame that goes on running would keep them alive.
         first = int(evidence == "printed")
         with self._journal.guarded():
-            self._journal.read_scene([frame for link in chain for frame, _ in frames_of(link.__traceback__)[first:]])
+            self._journal.read_scene([entry for link in chain for entry in frames_of(link.__traceback__)[first:]])
         with self._journal.guarded():
             self._journal.write_trail(_stack_of(error), with_facts=evidence != "printed")
         with self._journal.guarded():

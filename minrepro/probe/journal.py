@@ -20,7 +20,7 @@ import traceback
 from types import FrameType
 from typing import Any, Callable, Hashable, Iterator, Sequence
 
-from . import layout, scene, trail
+from . import layout, loops, scene, trail
 from .devices import uuid_of
 from .handlers import pass_on_handlers_error
 from .marks import marked
@@ -35,6 +35,7 @@ from .protocol import (
     SceneDescription,
     Sources,
     TensorDescription,
+    TurnDescription,
     ValuesHeader,
 )
 from .ring import Ring
@@ -87,6 +88,7 @@ class Journal:
         self.environment: dict[str, Any] = {}
         self.device = DeviceUse()
         self._scene = SceneDescription()
+        self._turns_at_error: list[TurnDescription] = []
         self.on_scene: list[Callable[[Sequence[FrameType], SceneDescription], None]] = []  # each adds what it knows
         self._inherited = dict(os.environ)
         self.after_call: Callable[[int], None] | None = None
@@ -156,9 +158,11 @@ class Journal:
             self._keep_sources()
             write_json(self.path(layout.TRAIL), trail.describe(stack, self._sources, with_facts))
 
-    def read_scene(self, frames: Sequence[FrameType]) -> None:
-        """`frames` go from the outermost in."""
-        self._scene = scene.describe(frames)
+    def read_scene(self, stack: loops.Stack) -> None:
+        frames = [frame for frame, _ in stack]
+        self._scene = scene.describe(stack)
+        with self.guarded():
+            self._scene["turns"] = loops.turns(stack) or self._turns_at_error
         for listener in self.on_scene:
             with self.guarded():
                 listener(frames, self._scene)
@@ -238,6 +242,8 @@ class Journal:
         innermost = mark.serial is None
         if innermost:
             mark.serial, mark.on_freed = serial, self.on_error_freed
+            if "keras" in sys.modules:  # it is about to take its own frames out of the traceback
+                self._turns_at_error = loops.turns_here(sys._getframe())
             name, message = type(error).__name__, message_of(error)
             self.note("e", serial, RaisedRecord(type=name, message=message, time=time.time(), details=details))
         else:
@@ -289,7 +295,7 @@ class Journal:
         self.has_stopped = True
         stack = list(traceback.walk_stack(sys._getframe()))[::-1]
         with self.guarded():
-            self.read_scene([frame for frame, _ in stack])
+            self.read_scene(stack)
         with self.guarded():
             self.set_aside(has_calls=True)
         with self.guarded():

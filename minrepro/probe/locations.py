@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 import sysconfig
+from pathlib import Path
 from types import FrameType, TracebackType
 
 PROBE = os.path.dirname(os.path.abspath(__file__))
 _OWN = (sysconfig.get_paths()["stdlib"], PROBE)
+_OF_AUTOGRAPH = "__autograph_generated_file"
 _OF_INDUCTOR = re.compile(r"/[a-z2-7]{2}/c[a-z2-7]{51}\.py$")  # it names each file in its cache by a hash
 
 
@@ -34,9 +37,41 @@ def is_users(filename: str) -> bool:
     return filename == "<string>" or not (filename.startswith(("<", *_OWN)) or installed_package(filename))
 
 
+def _main_file() -> str:
+    return os.path.abspath(getattr(sys.modules.get("__main__"), "__file__", None) or "main")
+
+
+def _is_inside(path: str, folder: str) -> bool:
+    return (path + os.sep).startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def _repository_of(folder: str) -> str:
+    return next((str(each) for each in (Path(folder), *Path(folder).parents) if (each / ".git").exists()), folder)
+
+
+def search_path_of(filename: str) -> str | None:
+    """Return the folder on PYTHONPATH through which a file was found, unless the script lies in that folder too."""
+    folders = (os.path.abspath(each) for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each)
+    holding = (each for each in folders if _is_inside(filename, each) and not _is_inside(_main_file(), each))
+    return max(holding, key=len, default=None)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_own(filename: str) -> bool:
+    """Return whether a line of this file is one to show the user as theirs.
+
+    A folder on PYTHONPATH holds a library if packages were installed into it, or if it lies outside their project.
+    """
+    folder = search_path_of(filename)
+    if folder is None or not is_users(filename):
+        return is_users(filename) and _OF_AUTOGRAPH not in filename
+    projects = map(_repository_of, (os.path.abspath(""), os.path.dirname(_main_file())))
+    return any(_is_inside(folder, project) for project in projects) and not any(Path(folder).glob("*.dist-info"))
+
+
 def user_line(frame: FrameType | None) -> tuple[str, int] | None:
     while frame is not None:
-        if is_users(frame.f_code.co_filename):
+        if is_own(frame.f_code.co_filename):
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None

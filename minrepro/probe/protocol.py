@@ -52,6 +52,24 @@ class MemoryDescription(TypedDict):
     by_step: list[list[int]]  # a step, and the use as its backward pass began
 
 
+class TurnDescription(TypedDict):
+    """Where a loop of the user's stands."""
+
+    loop: str  # its line; or "epoch" or "batch", in Keras
+    turn: int | None  # counted from 1; None if it has no counter
+
+
+class MadeDescription(TypedDict):
+    """A symbolic tensor, and the op that made it."""
+
+    shape: list[int]  # -1 for a size that is left open
+    dtype: str
+    op: str | None
+    location: str | None
+    parents: list[int]  # by their places in the same list
+    is_operand: bool  # of the call that failed
+
+
 class SceneDescription(TypedDict, total=False):
     """What the stack of a failure shows."""
 
@@ -59,6 +77,9 @@ class SceneDescription(TypedDict, total=False):
     module: str | None  # the path of the layer that was running
     weights: dict[str, str]  # the path of each parameter and buffer, by the number of its storage
     step: int  # backward passes that had finished
+    turns: list[TurnDescription]  # the training loop last, after those around it
+    library_line: str | None  # the innermost line of a library that the user's code had called
+    script_line: str | None  # the script's own, where the innermost line is in a module on PYTHONPATH
     memory: MemoryDescription
 
 

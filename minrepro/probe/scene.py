@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import FrameType
 from typing import Any, Sequence
 
-from .locations import installed_package
+from . import layout
+from .locations import format_line, installed_package, is_own, is_users, search_path_of
+from .loops import Stack
 from .protocol import SceneDescription
+
+_BELOW_LIBRARIES = (*layout.FRAMEWORKS, "jaxlib", "numpy", "triton", "opt_einsum")
 
 
 def is_a(value: Any, module: str, name: str) -> bool:
@@ -25,9 +30,34 @@ def running_layers(frames: Sequence[FrameType], module: str, name: str) -> list[
     return [layer for layer in map(_receiver, frames) if is_a(layer, module, name)]
 
 
-def describe(frames: Sequence[FrameType]) -> SceneDescription:
+def _in_library(filename: str, line: int) -> str | None:
+    """Return a line of a library that is built on a framework, with the file named as it is imported."""
+    package = installed_package(filename)
+    if package is None:
+        folder = search_path_of(filename) if is_users(filename) else None
+        return f"{os.path.relpath(filename, folder)}:{line}" if folder else None
+    inside = filename.rpartition(f"-packages{os.sep}")[2]
+    return None if package in _BELOW_LIBRARIES else f"{inside}:{line}"
+
+
+def _lines_beside(stack: Stack) -> SceneDescription:
+    """Return the lines that are worth naming beside the user's innermost: a library's below it, and the script's."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in stack]
+    own = [index for index, (filename, _) in enumerate(lines) if is_own(filename)]
+    if not own:
+        return SceneDescription()
+    below = (_in_library(*line) for line in reversed(lines[own[-1] + 1 :]))
+    direct = [lines[index] for index in own if search_path_of(lines[index][0]) is None]
+    is_on_search_path = search_path_of(lines[own[-1]][0]) is not None
+    script_line = format_line(direct[-1]) if direct and is_on_search_path else None
+    return SceneDescription(library_line=next(filter(None, below), None), script_line=script_line)
+
+
+def describe(stack: Stack) -> SceneDescription:
+    frames = [frame for frame, _ in stack]
     packages = (installed_package(frame.f_code.co_filename) for frame in frames)
     scene = SceneDescription(packages=sorted(set(filter(None, packages))))
+    scene.update(_lines_beside(stack))
     for layer in running_layers(frames, "flax.linen", "Module")[-1:]:
         scene["module"] = "/".join(layer.scope.path if layer.scope else ()) or layer.name or type(layer).__name__
     for layer in running_layers(frames, "keras", "Layer")[-1:]:  # Keras runs on any of the frameworks

@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from minrepro.model.ranks import grouped
-from minrepro.model.report import Condition, Incident
+from minrepro.model.report import Condition, Incident, Turn
+
+
+def _turn_in_words(turn: Turn) -> str:
+    is_a_line = ":" in turn.loop
+    return f"turn {turn.turn:,} of the loop at {turn.loop}" if is_a_line else f"{turn.loop} {turn.turn:,}"
+
+
+def _when(incident: Incident) -> Iterator[str]:
+    """Yield the user's own counts. Where their loop has none, say what minrepro has counted."""
+    yield from (f"in {_turn_in_words(turn)}" for turn in incident.turns if turn.turn is not None)
+    if incident.iteration is None and incident.step:
+        yield f"after {incident.step:,} backward pass{'es' if incident.step > 1 else ''}"
+
+
+def _place(incident: Incident) -> str:
+    location = incident.location
+    if location and incident.library_location:
+        location += f" (through {incident.library_location})"
+    caller = incident.called_from and f"called from {incident.called_from}"
+    layer = incident.module and f"in layer {incident.module}"
+    phase = "in the backward pass" if incident.is_in_backward else None
+    return ", ".join(filter(None, (location, caller, layer, *_when(incident), phase)))
 
 
 def incident_lines(incident: Incident | None, with_values: bool = True) -> list[str]:
     if incident is None:
         return []
-    step = None if incident.step is None else f"in step {incident.step + (not incident.is_after_backward):,}"
-    layer, phase = (
-        incident.module and f"in layer {incident.module}",
-        ("in the backward pass" if incident.is_in_backward else ""),
-    )
-    place = ", ".join(filter(None, (incident.location, layer, step, phase)))
-    lines = [place, incident.call]
+    lines = [_place(incident), incident.call]
     if with_values and incident.value is not None:
         lines.append(f"index {incident.value} is outside a range of {incident.limit}")
     if incident.changed:

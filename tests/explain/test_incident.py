@@ -42,7 +42,7 @@ def test_a_backward_pass_that_fails_is_not_counted_as_finished(tmp_path):
     assert (found.step, found.is_in_backward) == (2, True)
 
 
-def test_a_new_dtype_is_told_beside_a_new_size_and_an_assignment_is_a_write(tmp_path):
+def test_a_new_dtype_is_told_beside_a_new_size(tmp_path):
     source = """
         import torch
         layer = torch.nn.Linear(4, 2)
@@ -52,7 +52,7 @@ def test_a_new_dtype_is_told_beside_a_new_size_and_an_assignment_is_a_write(tmp_
     """
     found = incident(tmp_path, source)
     assert found.changed == ("rows was 8, and is now 5", "input was float32[8, 4], and is now float64[5, 4]")
-    assert "input was last written in place by __setitem__ at train.py:5" in found.origins
+    assert "input got its dtype float64 from ones at train.py:4" in found.origins
 
 
 @pytest.mark.slow

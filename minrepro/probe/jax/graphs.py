@@ -14,7 +14,7 @@ import numpy as np
 from jax._src import core
 
 from ..journal import KEPT_FILES, Template
-from ..locations import format_line, is_users
+from ..locations import format_line, is_own
 from ..protocol import TensorDescription
 
 _MAX_SEQUENCE = 256
@@ -53,7 +53,7 @@ def open_jaxpr(value: Any) -> Any:
 
 def location_in(traceback: Any) -> str | None:
     for code, instruction in zip(*traceback.raw_frames()) if hasattr(traceback, "raw_frames") else ():
-        if is_users(code.co_filename):
+        if is_own(code.co_filename):
             return format_line((code.co_filename, traceback.code_addr2line(code, instruction)))
     return None
 

@@ -129,6 +129,17 @@ def public_call(frame: FrameType) -> dict[str, Any] | None:
     return function and _call_in(frame, function)
 
 
+def operands_in(frame: FrameType) -> list[Any]:
+    """Return the arguments of the public function, or of the operator, that a frame runs."""
+    code, scope = frame.f_code, frame.f_locals
+    if _wrapped_by(frame) is not None:
+        return list(scope["args"])
+    if _function_of(code) is None and "array_methods" not in code.co_filename:
+        return []
+    values = [scope.get(name) for name in code.co_varnames[: code.co_argcount]] + list(scope.get("args") or ())
+    return [item for value in values for item in (value if isinstance(value, (list, tuple)) else [value])]
+
+
 def _frames_of_jax(frame: FrameType | None) -> Iterator[FrameType]:
     """Yield the frames up to JAX's caller, innermost first."""
     while frame is not None and frame.f_code.co_filename.startswith((JAX_FOLDER, PROBE)):

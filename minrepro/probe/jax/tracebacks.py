@@ -6,14 +6,16 @@ function that was called. Reading them after the fact costs a healthy run nothin
 
 from __future__ import annotations
 
-from types import CodeType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, Sequence
 
 from jax._src import core
 
 from ..locations import frames_of, installed_package, is_users
+from ..protocol import MadeDescription
 from .around import changed_carry, mesh_in, refused_shard_map
 from .graphs import Encoder, call_behind, location_in, open_jaxpr
+from .lineage import of_refused_call
 from .public import public_call
 from .transforms import JAX_FOLDER, transforms_of
 
@@ -52,11 +54,22 @@ def _locate(graph: dict[str, Any], equation: Any) -> None:
             call.setdefault("location", location_in(equation.source_info.traceback))
 
 
+def _refusing_frames(traceback: TracebackType | None) -> list[FrameType]:
+    """Return JAX's frames below its last caller."""
+    frames = [frame for frame, _ in frames_of(traceback)]
+    start = _after_last_caller([frame.f_code for frame in frames])
+    return [frame for frame in frames[start:] if _is_jax(frame.f_code)]
+
+
+def read_lineage(traceback: TracebackType | None) -> list[MadeDescription]:
+    return of_refused_call(_refusing_frames(traceback))
+
+
 def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
     """Return candidate graphs, innermost first, and the transforms around them; None if the error is not JAX's."""
     frames = [frame for frame, _ in frames_of(traceback)]
     codes = [frame.f_code for frame in frames]
-    own = [frame for frame in frames[_after_last_caller(codes) :] if _is_jax(frame.f_code)]
+    own = _refusing_frames(traceback)
     if not own:
         return None
     encoder, graphs, seen = Encoder(), [], set()

@@ -22,7 +22,7 @@ from ..arrays import is_float
 from ..frames import unseen_in_tracebacks
 from ..journal import KEPT_FILES, Journal, Stop, Template
 from ..layout import cuda_libraries
-from ..locations import PROBE, format_line, frames_of, is_users, user_line
+from ..locations import PROBE, format_line, frames_of, is_own, user_line
 from ..marks import is_from_a_call
 from ..memory import describe_when_short
 from ..patching import patch
@@ -36,7 +36,7 @@ from .memory import describe_memory
 from .nonfinite import find_non_finite
 from .public import note_call
 from .timing import Timer
-from .tracebacks import read_traceback
+from .tracebacks import read_lineage, read_traceback
 
 _MAX_EXECUTABLES = 4096
 _signature = functools.lru_cache(inspect.signature)
@@ -260,9 +260,12 @@ class Tracer:
         is_copy = "StackTrace" in type(error).__name__  # a cause that JAX made up, with frames that never ran
         content = None if is_copy or is_from_a_call(error) else read_traceback(traceback)
         if content is not None and any(content[part] for part in ("jaxprs", "call", "loop", "shard_map")):
-            users = [frame for frame, _ in frames_of(traceback) if is_users(frame.f_code.co_filename)]
+            users = [frame for frame, _ in frames_of(traceback) if is_own(frame.f_code.co_filename)]
             serial, _ = self.begin(self.graph(content), "trace", users[-1] if users else None)
-            self.journal.raised(serial, error)
+            lineage = []
+            with self.journal.guarded():
+                lineage = read_lineage(traceback)
+            self.journal.raised(serial, error, lineage=lineage)
 
     def source_info(self, original: Any) -> Any:
         """JAX asks where it is, for an equation that it traces."""

@@ -12,8 +12,9 @@ import tensorflow as tf
 from tensorflow.python.eager import context, core
 from tensorflow.python.util import tf_stack
 
+from .. import lineage
 from ..journal import KEPT_FILES, Journal, Template, message_of
-from ..locations import format_line, is_users, user_line
+from ..locations import format_line, is_own, user_line
 from ..marks import marked, put_mark
 from ..memory import host_capacity, host_use
 from ..protocol import CallTemplate, MemoryDescription, TensorDescription
@@ -22,7 +23,6 @@ from .graphs import is_of_gradient
 from .signatures import Signature
 from .tensors import decode, describe_tensor, key_of, storage_of, tensor_key, values_of
 
-_GENERATED = "__autograph_generated_file"
 _QUOTED_FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _NAMED_NODE = re.compile(r"(?:\{\{node |\[\[node |Detected at node '?)([\w./>-]+)")
 _MAX_GRAPHS = 4096
@@ -42,11 +42,22 @@ class Begun(NamedTuple):
 
 
 def _last_users_line(lines: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
-    return next((line for line in lines[::-1] if is_users(line[0]) and _GENERATED not in line[0]), None)
+    return next((line for line in lines[::-1] if is_own(line[0])), None)
 
 
 def _last_users(lines: Sequence[tuple[str, int]]) -> str | None:
     return format_line(_last_users_line(lines))
+
+
+def _maker(tensor: Any) -> lineage.Maker | None:
+    if not isinstance(tensor, tf.Tensor) or tensor.shape.rank is None:
+        return None
+    shape, dtype = tensor.shape.as_list(), tensor.dtype.name
+    op = tensor.op if tf.is_symbolic_tensor(tensor) else None
+    if op is None or op.type in ("Placeholder", "ReadVariableOp"):
+        return lineage.Maker(shape, dtype, None, None, ())
+    location = _last_users([(frame.filename, frame.lineno) for frame in op.traceback or ()])
+    return lineage.Maker(shape, dtype, op.type, location, list(op.inputs))
 
 
 class Recorder:
@@ -200,7 +211,8 @@ class Recorder:
     @staticmethod
     def _details(begun: Begun, error: Exception) -> dict[str, Any]:
         if begun.is_tracing:  # TensorFlow's own stack maps autograph's frames back to the source
-            return {"location": _last_users([(frame.filename, frame.lineno) for frame in tf_stack.extract_stack()])}
+            lines = [(frame.filename, frame.lineno) for frame in tf_stack.extract_stack()]
+            return {"location": _last_users(lines), "lineage": lineage.describe(begun.operands, _maker)}
         if begun.signature is not None:
             return {}
         message = message_of(error)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..locations import format_line, is_users
+from ..locations import format_line, is_own
 from ..protocol import RegionDescription, TensorDescription
 from .lists import Listed, blanking_for
 from .signatures import bind, is_importable, target_of
@@ -51,7 +51,7 @@ def _location(node: Any) -> str | None:
     lines = [
         (name, int(line)) for name, line in re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     ]
-    return format_line(next((line for line in lines[::-1] if is_users(line[0])), None))
+    return format_line(next((line for line in lines[::-1] if is_own(line[0])), None))
 
 
 def _argument(name: str, value: Any, **options: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 
 from ..frames import unseen_in_tracebacks
 from ..journal import Template
-from ..locations import format_line, frames_of, is_generated_by_inductor, is_users, user_line
+from ..locations import format_line, frames_of, is_generated_by_inductor, is_own, user_line
 from ..marks import is_from_a_call, marked, take_deferred
 from ..patching import patch
 from ..protocol import CallTemplate
@@ -106,7 +106,7 @@ class _Graphs:
                 with self._journal.guarded():
                     frames = [(frame.filename, frame.lineno) for frame in getattr(error, "real_stack", None) or ()]
                     frames = frames or [(translator.f_code.co_filename, translator.lineno)]
-                    location = format_line(next((line for line in frames[::-1] if is_users(line[0])), None))
+                    location = format_line(next((line for line in frames[::-1] if is_own(line[0])), None))
                     traced = _described(translator.output, translator.output.graph, "trace", location)
                     marked(error).deferred[_TRACED] = traced
             raise

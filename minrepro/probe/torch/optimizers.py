@@ -9,7 +9,7 @@ import torch
 
 from ..journal import message_of
 from ..layout import OPTIMIZER_STATE, OPTIMIZERS, OUT_OF_MEMORY
-from ..locations import frames_of, is_users
+from ..locations import frames_of, is_own, is_users
 from .recorder import Callee, Recorder
 
 
@@ -56,6 +56,6 @@ def record_failed_step(recorder: Recorder, error: BaseException) -> None:
         if step is not None:
             kind, arguments = step
             lines = [(frame.f_code.co_filename, number) for frame, number in frames_of(error.__traceback__)]
-            line = next((line for line in reversed(lines) if is_users(line[0])), None)
+            line = next((line for line in reversed(lines) if is_own(line[0])), None)
             record = recorder.begin(kind, Callee(OPTIMIZERS + kind.__name__), (), arguments, parent=0, line=line)
             recorder.journal.raised(record.serial, error)

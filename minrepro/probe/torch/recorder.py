@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import re
 import sys
-import traceback
 from typing import Any, Hashable, NamedTuple, Sequence
 
 import torch
@@ -14,7 +13,7 @@ from ..journal import Journal, Template, message_of
 from ..layout import OUT_OF_MEMORY
 from ..locations import format_line, user_line
 from ..protocol import CallTemplate, RegionDescription
-from . import contexts, settings, transforms
+from . import contexts, loader, settings, transforms
 from .gpu import GpuInUse
 from .lists import Arguments, Blanking, blanking_for
 from .memory import MemoryUse
@@ -43,7 +42,6 @@ _BACKWARD = re.compile(r"\.(backward|grad)$")
 _TAKES_LISTS = re.compile(r"_foreach_|_fused_(adam|sgd|adagrad)")
 _CHECKS_GRADIENT = re.compile(r"linalg|svd|eig|cholesky|ctc")
 _MULTI_HEAD_ATTENTION = torch.nn.functional.multi_head_attention_forward
-_COLLATE = "torch/utils/data/_utils/collate.py"
 next_sequence = torch._C._autograd._get_sequence_nr
 
 
@@ -244,8 +242,8 @@ class Recorder:
         device_error = self.gpu.pending_error()
         # Most calls keep the settings that they first ran under.
         details: dict[str, Any] = {"device_error": device_error, "settings": settings.changed(settings.snapshot())}
-        if any(frame.f_code.co_filename.endswith(_COLLATE) for frame, _ in traceback.walk_stack(sys._getframe())):
-            details["is_batching"] = True
+        with self.journal.guarded():
+            details.update(loader.details_of_error())
         if not self.journal.raised(serial, error, **details) or device_error:
             return
         self.gpu.note_memory(at_once=True)
