@@ -156,7 +156,8 @@ def _of_process(process: Process, processes: list[Process], run: Run) -> Blame |
     # What was found on the way out gives way to the error that ended the run.
     if (finding := process.finding) and (run.status == 0 or (run.journal / layout.STOP).exists()):
         details = finding["details"]
-        failure = Failure(finding["kind"], "", without_log_prefix(finding["message"]), pattern=details.get("pattern"))
+        message, location = without_log_prefix(finding["message"]), details.get("source", {}).get("location")
+        failure = Failure(finding["kind"], "", message, location=location, pattern=details.get("pattern"))
         return Blame(process.as_set_aside(), failure, finding["time"], finding["serial"], details=details)
     if process.ending and (blame := _of_ending(process, process.ending, processes, run)):
         return blame

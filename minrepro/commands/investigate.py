@@ -112,7 +112,10 @@ class Investigation:
         if isinstance(first, Conclusion):
             report = replace(first.report, environment=facts.result(), original=original.result())
             if report.failure is not None:
-                report = replace(report, incident=incident_of(recording, report.failure, self._framework))
+                incident = incident_of(recording, report.failure, self._framework)
+                if incident is not None and report.incident is not None:  # the symptom has told where it began
+                    incident = replace(incident, origins=report.incident.origins)
+                report = replace(report, incident=incident)
             return session.finish(replace(report, trials=self._trials.count), first.script, recording)
         return self._from_first(first, known, original, facts)
 
@@ -149,7 +152,9 @@ class Investigation:
         recording = self._recording
         report = replace(report, verdict="not-reproduced", failure=recording.failure, framework=recording.framework)
         report = report.with_findings(
-            *notes.about_recording(recording), *about_device(recording.environment, self._gpu)
+            *notes.about_recording(recording),
+            *notes.about_a_nan(recording.failure),
+            *about_device(recording.environment, self._gpu),
         )
         report = self._symptom.with_account(report, recording, self._framework)
         return ranks.with_account(report, recording)
@@ -200,6 +205,8 @@ class Investigation:
 
     def _first_failing(self, known: Report, has_rerun: bool) -> Found[Program] | Conclusion:
         """Return where to start, or the conclusion if there is nothing to reduce."""
+        if self._symptom.is_settled_by(self._recording):
+            return Conclusion(known)
         try:
             if self._gpu is not None and self._gpu.faults and not self._passes_smoke_test(self._gpu):
                 return self._faulty_card(self._gpu, known)

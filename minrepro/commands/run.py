@@ -136,7 +136,9 @@ class _Runs:
             return self._reduce_whole_script(blame, recording)
         if recording is None:
             return session.finish(self._without_op(blame, run))
-        return self._reduce(blame, recording)
+        result = self._reduce(blame, recording)
+        report = self._if_all_was_examined(result.report, run)
+        return result if report is result.report else session.finish(report)
 
     def _reduce(self, blame: Blame, recording: Recording) -> Result:
         """Investigate the recording. While that gives no script, try each other way that is allowed."""
@@ -146,7 +148,7 @@ class _Runs:
         self._wait_for_job()
         if had_company and result.source is None and not session.budget.is_interrupted:
             result = self._investigate(blame, recording)  # the job has given its device memory back
-        if session.budget.is_interrupted:
+        if session.budget.is_interrupted or symptom_of(blame.failure).is_settled_by(recording):
             return result
         if _ended_without_script(result) and self._may_save_lost_values(recording):
             result = self._after_second_look(blame, recording)
@@ -194,7 +196,17 @@ class _Runs:
         if watched := self._session.options.watched:
             environments = [process.description["environment"] for process in Process.all_in(run.journal)]
             report = report.with_findings(*watched.when_absent(environments))
-        return report
+        return self._if_all_was_examined(report, run)
+
+    def _if_all_was_examined(self, report: Report, run: Run) -> Report:
+        """Return the report, as inconclusive if it finds no failure by a check that has not looked at everything."""
+        if report.verdict != "no-failure" or self._shows_by_itself:
+            return report
+        parts = [part for process in Process.all_in(run.journal) for part in process.description["unexamined"]]
+        parts += [f"the tracer met a problem: {fault}" for fault in _tracer_faults(run)]
+        if not (run.journal / layout.ATTACHED).exists():
+            parts.append("the tracer has not attached to any Python process")
+        return notes.inconclusive(report, parts) if parts else report
 
     def _without_op(self, blame: Blame, run: Run) -> Report:
         """Return the report for a failure of which no recording could be made."""
@@ -204,6 +216,7 @@ class _Runs:
         if blame.failure.location and not self._session.options.no_source:
             step = NextRun("--source", "reduce your own code all the same")
             report = report.with_findings(notes.next_step(step, self._session.command_with))
+        report = report.with_findings(*notes.about_a_nan(blame.failure))
         if error := survived_error(run):
             report = report.with_findings(notes.survived(error))
         if blame.process is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +24,9 @@ from minrepro.trials.outcome import Outcome
 _LONGEST_TITLE = 200
 _MIB = 1 << 20
 HOLDS_VALUES = Note("The reproducer holds values from your run. Look at them before you share it.", "data")
+_DID_NOT_FAIL = Note("The command did not fail, so there is nothing to reduce.")
+_USE_NAN = Note("A NaN may have led to this. Run again with --nan to find where it was made.", "hint")
+_ABOUT_A_NAN = re.compile(r"\bnans?\b|(not|non)[ -]?finite|input_val >= zero|between 0 and 1", re.IGNORECASE)
 _OF_A_DEAD_END = ("no-script", "tried", "context", "next", "cause")
 # Each is free of quotes and of characters that are special in a regular expression.
 _KNOWN_WARNINGS = (
@@ -44,13 +48,21 @@ _KNOWN_WARNINGS = (
 
 def no_failure(stderr: str, could_hide: bool) -> tuple[Note, ...]:
     """Say that the command did not fail, and what else the user could try."""
-    notes = [Note("The command did not fail, so there is nothing to reduce.")]
+    notes = [_DID_NOT_FAIL]
     if could_hide:
         notes.append(Note("If it fails without minrepro, add --rerun to try once more with other hooks.", "hint"))
     for warning in _KNOWN_WARNINGS:
         if warning in stderr:
             notes.append(Note(f"It printed a known warning. To reduce that, add: --match '{warning}'", "hint"))
     return tuple(notes)
+
+
+def inconclusive(report: Report, unexamined: Sequence[str]) -> Report:
+    """Return the report of a check that has found nothing, and has not looked at these parts of the run."""
+    first = Note("Nothing was found, but not all of the run could be examined.")
+    parts = (Note(f"Not examined: {part.rstrip('.')}.", "unexamined") for part in dict.fromkeys(unexamined))
+    others = (note for note in report.findings if note != _DID_NOT_FAIL)
+    return replace(report, verdict="inconclusive", findings=(first, *parts, *others))
 
 
 def survived(error: Failure) -> Note:
@@ -66,6 +78,12 @@ def about_recording(recording: Recording) -> tuple[Note, ...]:
         return ()
     text = "The script caught this error, formatted its traceback and later exited with a failing status."
     return (Note(f"{text} If it had recovered from the error, the run ended for another reason.", "hint"),)
+
+
+def about_a_nan(failure: Failure) -> tuple[Note, ...]:
+    """Point to --nan, if the error is a check that such a value trips."""
+    is_an_error = failure.kind == "exception"
+    return (_USE_NAN,) if is_an_error and _ABOUT_A_NAN.search(failure.message) else ()
 
 
 def _about_earlier_calls(culprit: Event | None) -> list[Note]:
@@ -200,7 +218,7 @@ def about_program(program: Program, has_guessed_values: bool) -> tuple[Note, ...
         notes.append(HOLDS_VALUES)
     recipes = [tensor.values for tensor in program.inputs.values()]
     if any(recipe.kind == "constant" and math.isnan(recipe.number) for recipe in recipes):
-        notes.append(Note("A NaN had reached this call. Run again with --nan to find where it was made.", "hint"))
+        notes.append(_USE_NAN)
     if has_guessed_values:
         notes.append(Note("The run's own values were not recorded. Those in the script are a guess.", "data"))
     if program.free_bytes is not None:

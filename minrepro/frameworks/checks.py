@@ -17,6 +17,7 @@ class Checks(abc.ABC):
     as_float64: str  # an expression about the tensor in the braces, on which `abs` and `.max()` work
     widened: str  # the same tensor in a dtype that rounds far less
     is_finite: str  # for each element
+    magnitude = "np.abs(np.nan_to_num({})).max()"  # the largest, as a number
     # For the user's own code:
     arrays_in: str  # a list of the tensors in the nested value in the braces, each as a numpy array of float64
     seeding: tuple[str, ...] = ()
@@ -33,6 +34,14 @@ class Checks(abc.ABC):
     @abc.abstractmethod
     def compiler(self, writer: Writer, region: Region) -> str | None:
         """Return a template for the compiled form of a function, if that is what the region does."""
+
+    def close(self, got: str, want: str, tolerance: str = "0") -> str:
+        """Return the assertion that the framework's own tests make of two tensors."""
+        return f"np.testing.assert_allclose({got}, {want}, rtol=0, atol={tolerance})"
+
+    def tolerated(self, share: float, reference: str) -> str:
+        """Return the largest difference that does not count, as an expression about the reference."""
+        return f"{share} * (1 + {self.magnitude.format(reference)})" if share else "0"
 
     def results(self, writer: Writer, body: Body) -> list[str]:
         """Return the lines that return what is compared, given a list of the results in `out`."""

@@ -87,6 +87,20 @@ def timed_events(recording: Recording, timings: Timings) -> Iterator[tuple[Event
     return ((events[each["serial"]], each) for each in timings.timed if each["serial"] in events)
 
 
+def like_the_users(program: Program, spreads: Mapping[str, int | None]) -> Iterator[Program]:
+    """Yield a call to be timed on zeros, and on random floats. With indices, only on such as collide as the user's do.
+
+    `spreads` says of each input among how many equally likely values its indices are drawn.
+    """
+    indices = {name: spread for name, spread in spreads.items() if spread and name in program.inputs}
+    drawn = {name: Values("uniform", spread) if spread > 1 else Values() for name, spread in indices.items()}
+    if not drawn:
+        yield program
+    yield filled(program, Values("normal")).with_inputs(
+        {n: replace(program.inputs[n], values=v) for n, v in drawn.items()}
+    )
+
+
 def filled(program: Program, floats: Values, others: Values | None = None) -> Program:
     """Give a recipe to each input that has none."""
 

@@ -93,8 +93,6 @@ class Writer(abc.ABC):
     # Expressions about the tensor in the braces.
     all_finite: str
     any_nan: str
-    norm: str
-    same_infinities: str  # about two
 
     def __init__(self, program: Program, observe: bool = False) -> None:
         self.program = program

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -50,11 +50,20 @@ class Layout(msgspec.Struct, frozen=True):
     strides: Shape
 
 
+class Source(msgspec.Struct, frozen=True):
+    """Where a non-finite value came from that no recorded op has computed."""
+
+    kind: Literal["data", "unwritten", "optimizer", "unseen"]
+    location: str | None = None
+
+
 class WrongValue(msgspec.Struct, frozen=True, tag="wrong-value"):
     """Of one call whose result is not finite, or differs from the CPU's."""
 
     check: Check
     gradient: Layout | None = None  # of the gradient that reached the call, if its backward pass is what is wrong
+    source: Source | None = None  # in place of a call
+    losses: tuple[float, ...] = ()  # of the last steps, to one digit, if they have grown beyond all measure
 
 
 class WrongGraph(msgspec.Struct, frozen=True, tag="wrong-graph"):

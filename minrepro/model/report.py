@@ -8,8 +8,15 @@ from typing import Any, Literal
 from minrepro.model.failure import Failure
 
 FORMAT_VERSION = 1
-Verdict = Literal["reproduced", "environment", "unverified", "not-reproduced", "no-failure"]
-_EXIT_CODES = {"reproduced": 0, "environment": 0, "unverified": 0, "not-reproduced": 1, "no-failure": 3}
+Verdict = Literal["reproduced", "environment", "unverified", "not-reproduced", "inconclusive", "no-failure"]
+_EXIT_CODES = {
+    "reproduced": 0,
+    "environment": 0,
+    "unverified": 0,
+    "not-reproduced": 1,
+    "inconclusive": 1,
+    "no-failure": 3,
+}
 EXIT_INTERRUPTED = 130
 CauseKind = Literal["library", "unsupported", "usage", "arithmetic", "resources", "environment", "unknown"]
 _CAUSE_LABELS = {
@@ -180,7 +187,7 @@ class Report:
     format_version: int = FORMAT_VERSION
 
     def with_findings(self, *findings: Note) -> Report:
-        return replace(self, findings=(*self.findings, *findings))
+        return replace(self, findings=tuple(dict.fromkeys((*self.findings, *findings))))
 
     def with_cause(self, cause: Cause) -> Report:
         """Programs that read the finding of the kind `cause` still get it."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Callable, Sequence
 
 import numpy as np
 
 from .verdicts import Result, judge_device, nudge_for
+
+_SUMS_PRODUCTS = re.compile(r"conv|dot|matmul", re.IGNORECASE)
 
 
 def is_float(value: Any) -> bool:
@@ -21,19 +24,13 @@ def level(value: Any) -> int:
     return 0 if np.isfinite(array).all() else 1 + int(np.isnan(array).any())
 
 
-def non_finite_finding(op: str, made: int, given: int) -> tuple[str, dict[str, Any]]:
-    """Return the message and the check, from the levels of an op's results and operands."""
-    message = f"{op} gives {'NaN' if made == 2 else 'an infinity'}{'' if given else ' on finite inputs'}"
-    return message, {"kind": "not-nan" if given else "finite"}
-
-
 def _integer_finding(
     op: str, operands: Sequence[Any], got: Any, want: Any, exactly: Callable[[Sequence[Any]], Any]
 ) -> tuple[str, dict[str, Any]] | None:
     """Integers are not rounded. But what overflows may wrap or saturate, so only what fits the dtype is compared."""
     got, want = np.asarray(got), np.asarray(want)
     wrong = got != want
-    if wrong.any():
+    if wrong.any() and _SUMS_PRODUCTS.search(op):
         wrong &= np.asarray(exactly([np.asarray(value).astype(np.float32) for value in operands])) == want
     message = f"The result of {op} differs from the CPU's in {wrong.sum()} of {wrong.size} elements"
     return (message, {"kind": "cpu", "tolerance": 0.0}) if wrong.any() else None
@@ -48,7 +45,12 @@ def _nudged(array: Any, is_short: bool, noise: np.random.Generator) -> Any:
 
 
 def mismatch_finding(
-    op: str, operands: Sequence[Any], got: Any, want: Any, on_cpu: Callable[[Sequence[Any]], Any]
+    op: str,
+    operands: Sequence[Any],
+    got: Any,
+    want: Any,
+    on_cpu: Callable[[Sequence[Any]], Any],
+    reference: str = "the CPU's",
 ) -> tuple[str, dict[str, Any]] | None:
     """Return the message and the check if `got` is wrong. `want` is the result of `on_cpu` for the same operands."""
     if not is_float(got):
@@ -64,7 +66,7 @@ def mismatch_finding(
         nearby = [_nudged(np.asarray(operand), is_short, noise) for operand in operands]
         return as_results(on_cpu(nearby))
 
-    wrong = judge_device(as_results(got), as_results(want), is_short, nudged)
+    wrong = judge_device(as_results(got), as_results(want), is_short, nudged, reference=reference)
     if wrong is None:
         return None
     return f"The result of {op} {wrong.fault}", wrong.check

@@ -138,10 +138,12 @@ class _Endings:
         chain = _chain(error)
         self._journal.is_ending |= evidence in ("uncaught", "exited")
         listeners = [*self._journal.on_error, *(self._journal.on_fatal_error if evidence != "printed" else ())]
+        self._journal.stack_of_error = _stack_of(error)
         for listener in listeners:
             for link in chain:
                 with self._journal.guarded(), contextlib.suppress(Stop):
                     listener(link)
+        self._journal.stack_of_error = ()
         if self._journal.has_stopped:  # the finding stands
             return
         # To read the locals of a frame that goes on running would keep them alive.

@@ -37,6 +37,12 @@ def as_if_from(frame: FrameType, function: Any, args: Sequence[Any], kwargs: dic
     return functools.partial(FunctionType(known[0], frame.f_globals), function, args, kwargs)
 
 
+def as_if_at(line: tuple[str, int] | None, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Make a call from a frame with this file and line."""
+    code = _STAND_IN.replace(co_filename=line[0], co_firstlineno=line[1]) if line else _STAND_IN
+    return FunctionType(code, {})(function, args, kwargs)
+
+
 def is_probes(frame: FrameType) -> bool:
     code = frame.f_code
     return code.co_filename.startswith(PROBE) or code.co_varnames == _STAND_IN.co_varnames

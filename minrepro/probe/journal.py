@@ -44,6 +44,7 @@ from .variables import Variables
 RING_BYTES = 8 << 20
 DISTINCT_BYTES = 2 << 20
 MAX_TEMPLATES = 4096
+MAX_UNEXAMINED = 8
 MAX_MESSAGE = 20_000
 KEPT_FILES = {"graph": 256, "values": 32}
 
@@ -88,6 +89,7 @@ class Journal:
         self.environment: dict[str, Any] = {}
         self.device = DeviceUse()
         self._scene = SceneDescription()
+        self._unexamined: list[str] = []
         self._turns_at_error: list[TurnDescription] = []
         self.on_scene: list[Callable[[Sequence[FrameType], SceneDescription], None]] = []  # each adds what it knows
         self._inherited = dict(os.environ)
@@ -96,6 +98,7 @@ class Journal:
         self.on_error: list[Callable[[BaseException], None]] = []  # it may turn out to be the failure
         self.on_fatal_error: list[Callable[[BaseException], None]] = []  # the script has given up on it
         self.on_error_freed: Callable[[int], None] = lambda serial: None
+        self.stack_of_error: loops.Stack = ()  # while those listeners run
         self._serials = itertools.count(1)
         self._variables: Variables | None = None
         self.frameworks: list[str] = []
@@ -141,6 +144,7 @@ class Journal:
             "own_env": {name: value for name, value in dict(os.environ).items() if self._inherited.get(name) != value},
             "device": self.device,
             "scene": self._scene,
+            "unexamined": self._unexamined,
             "device_env": {name: os.environ[name] for name in layout.DEVICE_VARIABLES if name in os.environ},
             "environment": {"python": platform.python_version(), **self.environment},
         }
@@ -171,6 +175,12 @@ class Journal:
         if self.environment.get("gpu_index") != ordinal:
             self.environment.update(gpu=name, gpu_index=ordinal)
             self.device["uuid"] = uuid_of(ordinal)
+            self.describe_process()
+
+    def note_unexamined(self, sentence: str) -> None:
+        """Say which part of the run a check has not looked at, and why. Its finding nothing is then inconclusive."""
+        if sentence not in self._unexamined and len(self._unexamined) < MAX_UNEXAMINED:
+            self._unexamined.append(sentence)
             self.describe_process()
 
     def note_peak(self, held_bytes: int) -> None:
@@ -293,7 +303,7 @@ class Journal:
         if self.has_stopped:
             return
         self.has_stopped = True
-        stack = list(traceback.walk_stack(sys._getframe()))[::-1]
+        stack = self.stack_of_error or list(traceback.walk_stack(sys._getframe()))[::-1]
         with self.guarded():
             self.read_scene(stack)
         with self.guarded():

@@ -23,6 +23,7 @@ TORCH_NAMESPACES = (
     "_c10d_functional",
     "inductor",
 )
+OF_CALL_AROUND = 1000  # where the numbers begin of the operands of the public call around a JAX equation
 OPTIMIZERS = "torch.optim."  # before the class's name, in the target of a call that is an optimizer's step
 OPTIMIZER_STATE = "state_"  # before the name of each kind of state, among the arguments of such a call
 

@@ -18,6 +18,7 @@ _ENOUGH_STEPS, _FEWEST_STEPS = 6, 3
 _LONG_S = 20.0  # after this, the fewest steps will do
 _ENOUGH_REPEATS = 5
 _LEAST_SHARE = 0.1  # of a step, for all the calls of one op
+MANY_INDICES = 256  # fewer cannot make a call slow by colliding
 _MOST_OPS, _MOST_OF_AN_OP = 3, 3
 
 
@@ -36,6 +37,12 @@ def report(journal: Journal, calls: Iterable[TimedCall], step_seconds: float, is
         journal.stop_run("slow", chosen[0]["serial"] if chosen else 0, message, **details)
     else:
         journal.write_finding("slow", chosen[0]["serial"] if chosen else 0, message, details)
+
+
+def spread_of(counts: Iterable[int]) -> int:
+    """Return how many equally likely values would collide as often as values with these counts do."""
+    counted = list(counts)
+    return max(round(sum(counted) ** 2 / sum(count**2 for count in counted)), 1)
 
 
 class _Tally:
@@ -59,6 +66,7 @@ class Profile:
         self._steps: list[tuple[float, dict[Hashable, _Tally]]] = []
         self._tallies: dict[Hashable, _Tally] = {}
         self._began = self._step_began = 0.0
+        self.spreads: dict[Hashable, dict[str, int]] = {}  # by the key of a call
         atexit.register(self._at_exit)
 
     def add(self, key: Hashable, op: str, serial: int, seconds: float, is_backward: bool = False) -> None:
@@ -95,7 +103,10 @@ class Profile:
             for key, last in alike[0][1].items():
                 tallies = [tallies[key] for _, tallies in alike if key in tallies]
                 forward, backward = (min(sum(tally.times[phase]) for tally in tallies) for phase in (0, 1))
-                calls.append(TimedCall(op=last.op, serial=last.serial, forward=forward, backward=backward))
+                spreads = self.spreads.get(key, {})
+                calls.append(
+                    TimedCall(op=last.op, serial=last.serial, forward=forward, backward=backward, spreads=spreads)
+                )
         return calls, sum(min(seconds for seconds, _ in warm[::-1][position::period]) for position in range(period))
 
     def _report(self, stops: bool) -> None:
@@ -105,7 +116,16 @@ class Profile:
         if len(self._steps) > 1:
             calls, seconds = self._of_steps()
         else:
-            tallies = [tally for each in (*(t for _, t in self._steps), self._tallies) for tally in each.values()]
-            calls = [TimedCall(op=t.op, serial=t.serial, forward=_settled(t.times[0]), backward=0.0) for t in tallies]
+            tallies = [item for each in (*(t for _, t in self._steps), self._tallies) for item in each.items()]
+            calls = [
+                TimedCall(
+                    op=t.op,
+                    serial=t.serial,
+                    forward=_settled(t.times[0]),
+                    backward=0.0,
+                    spreads=self.spreads.get(key, {}),
+                )
+                for key, t in tallies
+            ]
             seconds = time.perf_counter() - self._began
         report(self._journal, calls, seconds, len(self._steps) > 1, stops)

@@ -97,6 +97,7 @@ class ProcessDescription(TypedDict):
     own_env: dict[str, str]  # all that the process has set for itself, so that secrets among them are redacted
     device: DeviceUse
     scene: SceneDescription
+    unexamined: list[str]  # what a check such as --compare has not looked at, and why
     device_env: dict[str, str]  # the variables that choose a device, as they are now
     environment: dict[str, Any]  # versions and hardware
 
@@ -269,7 +270,11 @@ class Trail(TypedDict):
     model_call: str | None  # the call that a library, such as a trainer, was making of one of those
 
 
-class TimedCall(TypedDict):
+class _Spread(TypedDict, total=False):
+    spreads: dict[str, int]  # for each operand of indices, by position: how many equally likely values collide as often
+
+
+class TimedCall(_Spread):
     """The seconds in a step of all the calls that are like the event `serial`."""
 
     op: str

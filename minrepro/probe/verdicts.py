@@ -84,11 +84,17 @@ def judge_compiled(
     is_short: bool,
     precise: Callable[[], Sequence[Any] | None],
     nudged: Callable[[], Sequence[Any]],
+    is_exact: bool = False,
 ) -> Wrong | None:
     """Return how the compiled values `got` are wrong, if they are. `want` holds the uncompiled ones.
 
-    `precise` runs the graph in a wider dtype if it can, and `nudged` runs it uncompiled on inputs a little off.
+    `precise` runs the graph in a wider dtype if it can, and `nudged` runs it uncompiled on inputs a little off. A graph
+    `is_exact` if it has no floats, and then any difference counts.
     """
+    if is_exact:
+        differing = sum(int((ours != theirs).sum()) for ours, theirs in zip(got, want))
+        fault = f"differs from the uncompiled one in {differing:,} integers"
+        return Wrong(fault, {"kind": "close", "tolerance": 0.0}) if differing else None
     tolerance = tolerance_for(is_short)
     if agree(got, want, tolerance):
         return None
@@ -137,6 +143,7 @@ def judge_device(
     is_short: bool,
     nudged: Callable[[], Sequence[Result]],
     narrowed: Callable[[], Sequence[Result]] | None = None,
+    reference: str = "the CPU's",
 ) -> Wrong | None:
     """Return how the device's results `got` are wrong, if they are. `want` holds the CPU's.
 
@@ -157,7 +164,7 @@ def judge_device(
     error = _largest_wrong_error(errors, noises, tolerance)
     if error is None:
         return None
-    return Wrong(f"differs from the CPU's by {error:.0%} of its norm", {"kind": "cpu", "tolerance": tolerance})
+    return Wrong(f"differs from {reference} by {error:.0%} of its norm", {"kind": "cpu", "tolerance": tolerance})
 
 
 def scale_of(array: Any) -> float:
@@ -180,7 +187,11 @@ class Schedule:
         runs[shapes] += 1
         return runs[shapes] in _CHECKED_RUNS
 
-    def count(self, was_compared: bool) -> None:
-        key = "compared" if was_compared else "not_compared"
-        self._journal.environment[key] = self._journal.environment.get(key, 0) + 1
+    def count(self, obstacle: str | None, name: str = "") -> None:
+        """Count a run that has been compared, or note what has kept it from that."""
+        if obstacle is not None:
+            graph = f"the compiled function {name}" if name else "a compiled graph"
+            self._journal.note_unexamined(f"{graph} was not compared, since {obstacle}")
+            return
+        self._journal.environment["compared"] = self._journal.environment.get("compared", 0) + 1
         self._journal.describe_process()

@@ -23,6 +23,7 @@ _START_UP_LINE = re.compile(
     r"^(.*(absl::InitializeLog|cpu_feature_guard|oneDNN custom operations)|To enable the following instr).*\n",
     re.MULTILINE,
 )
+_HEADINGS = {"no-failure": "No failure", "inconclusive": "Inconclusive"}
 _LABELS = {
     "torch": "PyTorch version",
     "cuda": "CUDA version",
@@ -181,9 +182,7 @@ def _credit(report: Report, source: str | None) -> str:
 def issue_text(report: Report, source: str | None, recording: Recording | None) -> str:
     failure = report.failure
     if failure is None:
-        heading = (
-            "No failure" if report.verdict == "no-failure" else "Interrupted" if report.stopped else "No error named"
-        )
+        heading = _HEADINGS.get(report.verdict, "Interrupted" if report.stopped else "No error named")
         return f"# {heading}\n\n{_bullets('Findings', report.findings)}\n"
     title = f"{failure.op}: {failure.title}" if failure.op else failure.title
     title = textwrap.wrap(title, 200, max_lines=1, placeholder=" ...")[0] if title.strip() else title

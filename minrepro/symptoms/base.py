@@ -259,6 +259,10 @@ class Symptom(abc.ABC):
         """Return whether a recording that gives no guess shows that no op is behind the failure."""
         return False
 
+    def is_settled_by(self, recording: Recording) -> bool:
+        """Return whether the recording tells all, so that no script is looked for."""
+        return False
+
     def without_script(self, report: Report, tried: Mapping[str, Outcome], next_step: Note) -> Report | None:
         """Return the report for when no guess has shown the failure, unless the list of what was tried says it all."""
         return None

@@ -37,10 +37,10 @@ def _as_function(source: str, checks: Checks, parameter: str = "") -> list[str]:
     return [*head, f"def run({parameter}):", *indented(body)]
 
 
-def compared(source: str, checks: Checks, runs: Sequence[str], parameter: str, tolerance: str, message: str) -> str:
+def compared(source: str, checks: Checks, runs: Sequence[str], parameter: str, tolerance: str) -> str:
     """Return the script that asserts that two runs agree. The lines `runs` leave their arrays in `got` and `want`."""
     limit = f"{tolerance} * (1 + abs(np.nan_to_num(want)).max(initial=0))"
-    assertion = f"assert np.allclose(got, want, 0, {limit}, equal_nan=True), {message}"
+    assertion = f"np.testing.assert_allclose(got, want, rtol=0, atol={limit})"
     lines = [*_as_function(source, checks, parameter), *runs, "for got, want in zip(got, want):", f"    {assertion}"]
     return _whole(source, lines)
 

@@ -24,7 +24,6 @@ from minrepro.symptoms.opinions import Opinions
 from minrepro.symptoms.own_check import OwnCheck
 
 _BREAKS_TIES = re.compile(r"max|min|sort|top_?k|median|mode|kthvalue|clamp|select_and|reduce_window")
-_MESSAGE = 'f"compiled it is {got}, uncompiled {want}"'
 _ROUNDING_MARGIN = 4
 _MOST_NAMED = 5
 
@@ -41,7 +40,7 @@ class Miscompiled(OwnCheck):
     holds_a_reference = True
     option = "compare"
     fault = "differs from the uncompiled one"
-    own_message = r"compiled it is "
+    own_message = r"compiled it is "  # as stored scripts of the first releases word it
     has_control_in_source = False
 
     @classmethod
@@ -55,15 +54,9 @@ class Miscompiled(OwnCheck):
     @classmethod
     def when_absent(cls, environments: Sequence[Mapping[str, Any]]) -> tuple[Note, ...]:
         agreed = sum(each.get("compared", 0) for each in environments)
-        skipped = sum(each.get("not_compared", 0) for each in environments)
-        if not agreed + skipped:
-            return (Note("Nothing was compiled, so nothing was compared.", "hint"),)
         if not agreed:
-            return (Note("No compiled graph could be run again safely, so nothing was compared.", "hint"),)
-        text = f"Compiled and uncompiled agreed in {counted(agreed, 'run')} of a graph."
-        if skipped:
-            text += f" In {skipped:,} more, the graph could not be run again safely, and was not compared."
-        return (Note(text),)
+            return (Note("No compiled graph was compared.", "hint"),)
+        return (Note(f"Compiled and uncompiled agreed in {counted(agreed, 'run')} of a graph."),)
 
     def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
         if isinstance(recording.details, WrongGraph):
@@ -91,17 +84,17 @@ class Miscompiled(OwnCheck):
         widened = [checks.as_float64.format(name) for name in names]
         widening = f"{', '.join(names)} = {', '.join(widened)}"
         if check.kind == "finite":
-            test = f"({checks.is_finite.format('got')} >= {checks.is_finite.format('want')}).all()"
+            test = checks.close(checks.is_finite.format("got"), checks.is_finite.format("want"))
         elif has_reference:
-            limit = f"{_ROUNDING_MARGIN} * abs(want - exact).max() + {check.tolerance} * (1 + abs(exact).max())"
-            test = f"not abs(got - exact).max() > {limit}"
-        else:  # in this form, a NaN on both sides passes
-            test = f"not abs(got - want).max() > {check.tolerance} * (1 + abs(want).max())"
-        return checks.compared_lines(writer, [widening, f"assert {test}, {_MESSAGE}"], has_reference)
+            rounding = f"{_ROUNDING_MARGIN} * {checks.magnitude.format('(want - exact)')}"
+            test = checks.close("got", "exact", f"{rounding} + {checks.tolerated(check.tolerance, 'exact')}")
+        else:
+            test = checks.close("got", "want", checks.tolerated(check.tolerance, "want"))
+        return checks.compared_lines(writer, [widening, test], has_reference)
 
     def around_source(self, source: str, framework: Framework, hint: str) -> str:
         checks = framework.checks
-        return in_source.compared(source, checks, ["got = run()", *checks.uncompiled], "", hint, _MESSAGE)
+        return in_source.compared(source, checks, ["got = run()", *checks.uncompiled], "", hint)
 
     def is_same_finding(self, found: Failure) -> bool:
         return found.kind == self.kind  # it names a graph, and that is what shrinks

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import Framework
 from minrepro.frameworks.writer import Writer
+from minrepro.model.failure import Failure
 from minrepro.model.report import Cause, Note
 from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
@@ -17,7 +20,7 @@ from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
 from minrepro.trials.outcome import Isolation
 
-_MESSAGE = 'f"the GPU gives {got}, the CPU {want}"'
+_FROM_XLAS = "differs from XLA's"  # for an op that the CPU lacks
 _DEVICE = "run_on"  # a name that the user's code is unlikely to have
 
 
@@ -28,7 +31,7 @@ class Mismatch(OwnCheck):
     holds_a_reference = True
     option = "compare"
     fault = "differs from the CPU's"
-    own_message = "the GPU gives "
+    own_message = "the GPU gives "  # as stored scripts of the first releases word it
     has_control_in_source = False
 
     @classmethod
@@ -60,23 +63,27 @@ class Mismatch(OwnCheck):
         check = writer.program.check
         if check is None:
             return writer.plain_lines()
-        is_norm_a_method = writer.norm.startswith("{}")
-        difference = writer.norm.format("(got - want)" if is_norm_a_method else "got - want")
+        checks = framework_named(writer.framework).checks
         if check.kind == "infinities":
-            test = writer.same_infinities.format("got", "want")
-        elif check.tolerance:
-            test = f"{difference} <= {check.tolerance} * (1 + {writer.norm.format('want')})"
-        else:
-            test = f"{difference} == 0"
-        return writer.compared_lines(f"assert {test}, {_MESSAGE}")
+            return writer.compared_lines(checks.close(checks.is_finite.format("got"), checks.is_finite.format("want")))
+        return writer.compared_lines(checks.close("got", "want", checks.tolerated(check.tolerance, "want")))
+
+    def title(self, shown: Failure) -> str:
+        title = super().title(shown)
+        return title.replace(self.fault, _FROM_XLAS) if _FROM_XLAS in self.failure.message else title
+
+    @classmethod
+    def from_title(cls, title: str) -> Failure | None:
+        found = super().from_title(title.replace(_FROM_XLAS, cls.fault))
+        return found and replace(found, message=title)
 
     def around_source(self, source: str, framework: Framework, hint: str) -> str:
         checks = framework.checks
         if checks.on_cpu is not None:
-            return in_source.compared(source, checks, ["got = run()", *checks.on_cpu], "", hint, _MESSAGE)
+            return in_source.compared(source, checks, ["got = run()", *checks.on_cpu], "", hint)
         tree = Tree(source)
         on_either = tree.edited(on_device(tree, _DEVICE))
-        return in_source.compared(on_either, checks, ['got, want = run("cuda"), run("cpu")'], _DEVICE, hint, _MESSAGE)
+        return in_source.compared(on_either, checks, ['got, want = run("cuda"), run("cpu")'], _DEVICE, hint)
 
     def cause(self, opinions: Opinions) -> Cause:
         if misuse := opinions.as_misuse:

@@ -1,8 +1,9 @@
-"""--nan: a NaN or an infinity that reaches the loss or a weight."""
+"""--nan: a NaN or an infinity that reaches the loss, a gradient, a weight, or what the script shows."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +11,10 @@ import numpy as np
 
 from minrepro.frameworks.base import Framework
 from minrepro.frameworks.writer import Writer
+from minrepro.model.details import Source, WrongValue
 from minrepro.model.program import Arg, Program
-from minrepro.model.report import Cause
+from minrepro.model.recording import Recording
+from minrepro.model.report import Cause, CauseKind, Incident, Note, Report
 from minrepro.model.tensor import Tensor, Values
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms import in_source
@@ -23,6 +26,30 @@ from minrepro.symptoms.own_check import OwnCheck
 _SINGULAR = re.compile(
     r"r?sqrt|log(2|10|1p|it)?|r?pow|r?(true)?div|reciprocal|mul|exp|a(cos|sin|tan)[h2]?|(\w+_)?norm|std"
 )
+_LOSSES_SHOWN = 4
+# For each kind of source: the line of the incident, and the cause.
+_SOURCES: dict[str, tuple[str, CauseKind, str]] = {
+    "data": (
+        "it came in with the data, or as a constant, at {}",
+        "usage",
+        "The value was not finite before any op had touched it. Clean the data there, or leave such samples out.",
+    ),
+    "unwritten": (
+        "it lay in memory that was reserved, and not filled, at {}",
+        "unknown",
+        "Nothing has written that part of the tensor, unless a kernel from outside the framework has.",
+    ),
+    "optimizer": (
+        "the weights became non-finite in the optimizer's step at {}",
+        "unknown",
+        "The loss of that step was finite. To see which op of the step did it, run again with --nan --sync.",
+    ),
+    "unseen": (
+        "it was first seen at {}, and came from code that minrepro cannot look into, such as a compiled graph",
+        "unknown",
+        "To find the op, run again with --nan --sync, and with the compiler off.",
+    ),
+}
 
 
 def _without_non_finite(tensor: Tensor, keeps_infinity: bool) -> Tensor:
@@ -44,6 +71,19 @@ def _without_non_finite(tensor: Tensor, keeps_infinity: bool) -> Tensor:
     return replace(tensor, values=Values.recorded(np.where(is_spoilt, 0, array)))
 
 
+def _source_in(recording: Recording) -> Source | None:
+    return recording.details.source if isinstance(recording.details, WrongValue) else None
+
+
+def _divergence(losses: Sequence[float]) -> Note:
+    shown = [*losses[:1], *losses[1:][-_LOSSES_SHOWN:]]
+    course = ", ".join(f"{loss:g}" for loss in shown).replace(", ", ", ..., ", len(shown) < len(losses))
+    text = f"Training diverged. Over its last {len(losses)} steps the loss grew: {course}."
+    return Note(
+        f"{text} The op is only where that overflowed. Try a lower learning rate, or clip the gradients.", "diverged"
+    )
+
+
 class NonFinite(OwnCheck):
     """The script asserts that its values are finite, or free of NaN if an infinity went in."""
 
@@ -55,6 +95,25 @@ class NonFinite(OwnCheck):
     @classmethod
     def probe_options(cls, value: Any) -> ProbeOptions:
         return {"nan": True}
+
+    def is_settled_by(self, recording: Recording) -> bool:
+        source = _source_in(recording)
+        return source is not None and source.kind != "unseen"
+
+    def with_account(self, report: Report, recording: Recording, framework: Framework) -> Report:
+        details, source = recording.details, _source_in(recording)
+        if isinstance(details, WrongValue) and details.losses:
+            report = report.with_findings(_divergence(details.losses))
+        if source is None:
+            return report
+        origin, kind, text = _SOURCES[source.kind]
+        incident = Incident(origins=(origin.format(source.location or "a line of a library"),))
+        report = replace(report, incident=incident)
+        return (
+            report.with_cause(Cause(kind, text))
+            if self.is_settled_by(recording)
+            else report.with_findings(Note(text, "hint"))
+        )
 
     def check_lines(self, writer: Writer) -> list[str]:
         program = writer.program

@@ -14,6 +14,8 @@ from minrepro.model.recording import Recording
 from minrepro.symptoms.base import NextRun, Symptom
 from minrepro.trials.outcome import Outcome
 
+_NOT_CLOSE = re.compile(r"Not equal to tolerance|(Tensor-likes|Scalars) are not (close|equal)")  # numpy's and torch's
+
 
 class OwnCheck(Symptom):
     """A wrong value, which shows as an assertion of the script.
@@ -37,6 +39,8 @@ class OwnCheck(Symptom):
         return Failure(cls.kind, "", title) if is_ours else None
 
     def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        if isinstance(recording.details, WrongValue) and recording.details.source is not None:
+            return iter(())
         if isinstance(recording.details, WrongValue):
             return framework.wrong_value_guesses(recording, recording.details)
         return super().guesses(recording, framework)
@@ -59,7 +63,8 @@ class OwnCheck(Symptom):
     def _is_own(self, found: Failure) -> bool:
         is_in_script = found.location is not None
         has_own_message = re.match(self.own_message, found.message) is not None
-        return found.type == "AssertionError" and is_in_script and has_own_message
+        is_a_comparison = self.holds_a_reference and _NOT_CLOSE.match(found.message) is not None
+        return found.type == "AssertionError" and (is_a_comparison or (is_in_script and has_own_message))
 
     def shown_by(self, outcome: Outcome) -> Failure | None:
         return next(filter(self._is_own, outcome.failures), None)

@@ -15,13 +15,14 @@ from minrepro.model.details import Timings
 from minrepro.model.failure import Failure
 from minrepro.model.program import Check, Program
 from minrepro.model.recording import Recording
-from minrepro.model.report import Avoidance, Cause, Note, Report
+from minrepro.model.report import Avoidance, Cause, Note, Report, Verdict
 from minrepro.model.script import Script
 from minrepro.model.variant import Variant
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.reduce.program import TIMED_PASSES
 from minrepro.symptoms import in_source, time_account
 from minrepro.symptoms.base import Preparation
+from minrepro.symptoms.neighbours import neighbours
 from minrepro.symptoms.own_check import OwnCheck
 from minrepro.symptoms.time_account import in_words
 from minrepro.trials.outcome import Isolation, Outcome
@@ -29,7 +30,7 @@ from minrepro.trials.outcome import Isolation, Outcome
 RATIO = 5
 _MARGIN = 2  # a script is shrunk only while it is this far above the ratio, so that it fails on a noisy machine too
 _CLEAR_RUNS = 4  # in a row, or the search would end on whichever case had a lucky timing
-_FAULT = f"is at least {RATIO} times slower than an equivalent spelling"
+_FAULT = f"is at least {RATIO} times slower than"
 _TIMES_PREFIX = "@times "  # before the line in which a trial prints both times, as JSON
 _PRINTS_TIMES = f'print("{_TIMES_PREFIX}" + str([slow_s, fast_s]), flush=True)'
 
@@ -42,9 +43,13 @@ class Times(NamedTuple):
 
 
 def _references(program: Program, framework: Framework) -> list[Variant]:
-    """Return the variants to time against, the likeliest to be faster first: other operands, then other kernels."""
+    """Return the variants to time against, the likeliest to be faster first: other operands, kernels, then sizes."""
     variants = [each for each in framework.variants(program) if each.may_be_faster and each.reaches_first_call(program)]
-    return sorted(variants, key=lambda variant: variant.is_same_call)
+    return [*sorted(variants, key=lambda variant: variant.is_same_call), *neighbours(program, framework)]
+
+
+def _in_words(variant: Variant) -> str:
+    return variant.name if variant.keeps_result else variant.advice
 
 
 def _assertion(variant_name: str) -> str:
@@ -85,14 +90,14 @@ class Slow(OwnCheck):
 
     @classmethod
     def from_title(cls, title: str) -> Failure | None:
-        return Failure(cls.kind, "", title) if re.fullmatch(rf"AssertionError: .* {_FAULT}", title) else None
+        return Failure(cls.kind, "", title) if re.fullmatch(rf"AssertionError: .* {_FAULT} .*", title) else None
 
     @classmethod
     def when_absent(cls, environments: Sequence[Mapping[str, Any]]) -> tuple[Note, ...]:
         return (Note("No framework call ran twice, so none could be timed.", "hint"),)
 
     def title(self, shown: Failure) -> str:
-        return f"AssertionError: {shown.op or 'the call'} {_FAULT}"
+        return f"AssertionError: {shown.op or 'the call'} {_FAULT} a call that does about the same work"
 
     def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
         if isinstance(recording.details, Timings):
@@ -112,7 +117,7 @@ class Slow(OwnCheck):
         variant = next(named, None)
         if variant is None or writer.observe:
             return writer.plain_lines()
-        return [*framework.checks.timed_lines(writer, variant), *before_assertion, _assertion(variant.name)]
+        return [*framework.checks.timed_lines(writer, variant), *before_assertion, _assertion(_in_words(variant))]
 
     def check_lines(self, writer: Writer) -> list[str]:
         return self._lines(writer, ())
@@ -172,11 +177,13 @@ class Slow(OwnCheck):
         timed = [description for description, outcome in tried.items() if outcome.passed]
         notes = [Note("No other spelling of these calls was timed.")]
         if timed:
-            notes = [Note(f"No equivalent spelling is {RATIO} times faster. Timed: {'; '.join(timed)}.")]
+            text = f"No equivalent spelling, and no neighbouring size, is {RATIO} times faster."
+            notes = [Note(f"{text} Timed: {'; '.join(timed)}.")]
         for description, outcome in tried.items():
             if not outcome.passed:
                 notes.append(Note(f"Could not time {description}: {outcome.summary}", "tried"))
-        return replace(report, verdict="no-failure", failure=None).with_findings(*notes)
+        verdict: Verdict = "inconclusive" if tried and not timed else "no-failure"
+        return replace(report, verdict=verdict, failure=None).with_findings(*notes)
 
     def own_explanation(
         self, first: Program, framework: Framework, run: Callable[[Program], Outcome]
@@ -192,9 +199,10 @@ class Slow(OwnCheck):
         best_times, best = faster[0]
         how = ", on one thread" if framework.checks.times_one_thread and not first.on_gpu else ""
         ways = []
-        for times, variant in faster:
+        for times, variant in (pair for pair in faster if pair[1].keeps_result):
             text = f"the same call {variant.name} ({in_words(times.fast)} in place of {in_words(times.slow)}{how})"
             slowdown = round(times.fast / best_times.fast, 2)
             ways.append(Avoidance(text, "workaround", _pasted(first, variant, framework), slowdown))
-        text = f"The same computation is {best_times.slow / best_times.fast:,.0f} times as fast {best.name}."
+        subject = "The same computation" if best.keeps_result else "The call"
+        text = f"{subject} is {best_times.slow / best_times.fast:,.0f} times as fast {_in_words(best)}."
         return Cause("environment" if best.is_a_choice else "library", text), tuple(ways)

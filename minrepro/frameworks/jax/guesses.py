@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +26,7 @@ from minrepro.model.messages import is_out_of_memory
 from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.recording import Event, Recording
 from minrepro.model.tensor import Tensor, Values
+from minrepro.probe.layout import OF_CALL_AROUND
 
 _OF_CONSTANTS_OR_SHARDINGS = re.compile(r"constant|shard|spmd|partition", re.IGNORECASE)  # only orders the guesses
 _SUSPECTS = 8
@@ -250,19 +252,14 @@ def _has_constants(program: Program) -> bool:
     return any(tensor.form == CONSTANT for tensor in program.inputs.values())
 
 
-def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> Iterator[ProgramGuess]:
-    """The probe has found the equation, and kept its operands under their positions."""
-    graph = recording.graphs.get(event.graph or "")
-    if graph is None or not graph["jaxprs"]:
-        return
-    lifter = Lifter(graph)
-    program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
-    if not program.calls:
-        return
-    program, op = replace(program, check=details.check), family_of(program.calls[0])
+def _on_values(
+    program: Program, ids: Mapping[str, int], recording: Recording, event: Event, details: WrongValue
+) -> Iterator[ProgramGuess]:
+    """Yield one call on the values that the probe has kept under these `ids`, and on random ones."""
+    program, op = replace(_with_settings(program, recording, event), check=details.check), family_of(program.calls[0])
     values = {}
     for name, tensor in program.inputs.items():
-        data = recording.values.get(f"{event.serial}.{lifter.input_ids.get(name)}")
+        data = recording.values.get(f"{event.serial}.{ids.get(name)}")
         if data is not None and data.array.shape == tensor.shape:
             values[name] = replace(tensor, values=Values("data", data=data))
     random = replay.filled(program, Values("normal"), Values("uniform", _SMALL_INTEGERS))
@@ -271,22 +268,46 @@ def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> It
             yield from (Guess(f"the op alone, on {kind} values", each, op) for each in _for_each_operand(form))
 
 
+def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> Iterator[ProgramGuess]:
+    """Yield the public call that the probe's equation is a part of, and then that equation."""
+    graph = recording.graphs.get(event.graph or "")
+    if graph is None or not graph["jaxprs"]:
+        return
+    around, primitive = graph.get("around"), graph["jaxprs"][0]["equations"][0]["primitive"]
+    if around and not public.shows_less_than_its_primitive(around["call"], [primitive]):
+        lifter = Lifter(graph)
+        if (whole := lifter.public(around)) and whole.calls:
+            ids = {name: OF_CALL_AROUND + number for name, number in lifter.input_ids.items()}
+            yield from itertools.islice(_on_values(whole, ids, recording, event, details), 1)
+    lifter = Lifter(graph)
+    if (program := lifter.jaxpr(graph["jaxprs"][0])).calls:
+        yield from _on_values(program, lifter.input_ids, recording, event, details)
+
+
 def _miscompiled(recording: Recording, event: Event, details: WrongGraph) -> Iterator[ProgramGuess]:
     if graph := recording.graphs.get(event.graph or ""):
         lifter = Lifter(graph)
         program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
         program = replace(program, settings={name: v for name, v in program.settings.items() if name != "wait"})
         yield from replay.miscompiled(within(program, "jit"), lifter.input_ids, recording, details)
+        if "in_shardings" in graph or "out_shardings" in graph:
+            lifter = Lifter(graph, as_compiled=True)
+            sharded = replace(_with_settings(lifter.jitted(), recording, event), settings=program.settings)
+            yield from replay.miscompiled(sharded, lifter.input_ids, recording, details)
 
 
 def timed(recording: Recording, timings: Timings) -> Iterator[ProgramGuess]:
-    for event, _ in replay.timed_events(recording, timings):
-        for program in programs_of(recording, event):
-            if len(program.calls) == 1 and program.inputs:
-                call = replace(
-                    program.calls[0], regions=((LOOP,) if recording.graphs[event.graph or ""].get("in_loop") else ())
-                )
-                yield Guess(call.name, replace(program, calls=(call,), settings=event.settings), family_of(call))
+    for event, times in replay.timed_events(recording, timings):
+        graph = recording.graphs.get(event.graph or "")
+        if graph is None or not graph["jaxprs"]:
+            continue
+        lifter = Lifter(graph)
+        program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
+        if len(program.calls) == 1 and program.inputs:
+            call = replace(program.calls[0], regions=(LOOP,) if graph.get("in_loop") else ())
+            spreads = {name: times.get("spreads", {}).get(str(number)) for name, number in lifter.input_ids.items()}
+            for each in replay.like_the_users(replace(program, calls=(call,), settings=event.settings), spreads):
+                yield Guess(call.name, each, family_of(call))
 
 
 def wrong_values(recording: Recording, details: WrongValue) -> Iterator[ProgramGuess]:

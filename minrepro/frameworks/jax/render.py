@@ -16,6 +16,7 @@ from minrepro.model.tensor import Tensor
 from minrepro.probe.layout import JAX_OPTIONS
 
 INSIST_ON_GPU = 'assert jax.default_backend() == "gpu", "this script needs a GPU"'  # or JAX would use the CPU
+_BY_CUDNN = 'implementation="cudnn"'
 PREDICATE = "predicate"  # an option of a cond region. Without it, no transform follows what decides the branch.
 _MODULES = {"jax.numpy.": "jnp.", "jax.lax.": "lax.", "jax.experimental.rnn.": "rnn."}
 _BASIC_CONVOLUTION = {"lhs", "rhs", "window_strides", "padding", "precision", "preferred_element_type"}
@@ -60,8 +61,6 @@ class JaxWriter(Writer):
     )
     all_finite = "jnp.isfinite({}).all()"
     any_nan = "jnp.isnan({}).any()"
-    norm = "np.linalg.norm({})"
-    same_infinities = "np.array_equal(np.isinf({}), np.isinf({}))"
 
     def role(self, call: Call, arg: Arg) -> str | None:
         return "w" if arg.name == "rhs" and "conv" in call.name else super().role(call, arg)
@@ -189,6 +188,10 @@ class JaxWriter(Writer):
 
     def compared_lines(self, assertion: str) -> list[str]:
         work, result = self._work_and_result()
+        if any(_BY_CUDNN in line for line in work):  # the CPU has no such kernel
+            either = [line.replace(_BY_CUDNN, "implementation=implementation") for line in work]
+            run = ["def run(implementation):", *indented([*either, f"return np.asarray({result}, np.float64)"])]
+            return [*self.setting_lines(), "", *run, "", 'got, want = run("cudnn"), run("xla")', assertion]
         return [
             *self.setting_lines(),
             "",

@@ -39,8 +39,6 @@ class TensorFlowWriter(Writer):
     imports = ((r"np\.", "import numpy as np"), ("", "import tensorflow as tf"))
     all_finite = "tf.reduce_all(tf.math.is_finite({}))"
     any_nan = "tf.reduce_any(tf.math.is_nan({}))"
-    norm = "tf.norm({})"
-    same_infinities = "np.array_equal(np.isinf({}), np.isinf({}))"
 
     def literal(self, value: Value) -> str:
         return f"[{', '.join(map(self.literal, value))}]" if isinstance(value, tuple) else super().literal(value)

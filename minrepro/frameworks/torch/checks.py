@@ -20,6 +20,7 @@ class TorchChecks(Checks):
     arrays_in = "[x.detach().double().cpu().numpy() for x in torch.utils._pytree.tree_leaves({}) if torch.is_tensor(x)]"
     seeding = ("torch.manual_seed(0)",)
     uncompiled = ('with torch.compiler.set_stance("force_eager"):', "    want = run()")
+    magnitude = "{}.nan_to_num().abs().max().item()"
     times_one_thread = True
     least_seconds = 0.0005
 
@@ -45,6 +46,9 @@ class TorchChecks(Checks):
             *("", "def fast():", *indented([*fast, *wait])),
             *("", f"slow_s, fast_s = {times}"),
         ]
+
+    def close(self, got: str, want: str, tolerance: str = "0") -> str:
+        return f"torch.testing.assert_close({got}, {want}, rtol=0, atol={tolerance}, equal_nan=True)"
 
     def compiler(self, writer: Writer, region: Region) -> str | None:
         return f"torch.compile({{}}{writer.options_text(region)})" if region.kind == "compile" else None

@@ -263,18 +263,18 @@ class Guesser:
             program = self._link([event])
             program = program.without_regions(*(r for r in program.regions if r.kind not in ("autocast", "no_grad")))
             source, total = program.calls[0].results[0], times["forward"] + times["backward"]
+            spreads = {f"{event.serial}.{position}": spread for position, spread in times.get("spreads", {}).items()}
             if times["forward"] > _GOOD_PART * total:
                 forward = program.map_inputs(lambda tensor: replace(tensor, requires_grad=False, leaf=True))
-                yield _guess(event.call.name, forward)
+                yield from (_guess(event.call.name, each) for each in replay.like_the_users(forward, spreads))
             if times["backward"] > _GOOD_PART * total:
                 gradient = replace(
                     source.tensor, strides=None, offset=0, requires_grad=False, leaf=True, like=source.name
                 )
                 program = program.with_inputs({"gradient": gradient}).map_inputs(lambda t: replace(t, leaf=True))
-                yield _guess(
-                    f"{event.call.name} and its gradient",
-                    program.with_calls((*program.calls, backward_call(source, "gradient"))),
-                )
+                program = program.with_calls((*program.calls, backward_call(source, "gradient")))
+                for each in replay.like_the_users(program, spreads):
+                    yield _guess(f"{event.call.name} and its gradient", each)
 
     def wrong_values(self, details: WrongValue) -> Iterator[ProgramGuess]:
         if self._culprit is None:

@@ -46,8 +46,6 @@ class TorchWriter(Writer):
     )
     all_finite = "{}.isfinite().all()"
     any_nan = "{}.isnan().any()"
-    norm = "{}.norm()"
-    same_infinities = "{}.isinf().equal({}.isinf())"
     _device_variable: str | None = None  # set where the calls are a function of the device
 
     def role(self, call: Call, arg: Arg) -> str | None:

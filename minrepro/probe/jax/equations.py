@@ -7,9 +7,10 @@ from typing import Any, Callable, Iterator, NamedTuple, Sequence
 import numpy as np
 from jax._src import core
 
-from .graphs import Encoder, describe_array, open_jaxpr
+from .graphs import Encoder, call_behind, describe_array, open_jaxpr
 
-_CONTROL_FLOW = ("scan", "while", "cond")
+_RUN_WHOLE = ("scan", "while", "cond", "shard_map", "pallas_call", "custom_partitioning")
+_ONLY_PLACE = ("sharding_constraint",)
 
 
 class Culprit(NamedTuple):
@@ -19,6 +20,14 @@ class Culprit(NamedTuple):
     operands: list[Any]
     message: str
     check: dict[str, Any]
+    location: str | None = None  # of the innermost call around it that has a line of the user's
+    call: dict[str, Any] | None = None  # the public function that it is a part of
+    call_operands: Sequence[Any] = ()
+
+    def inside(self, outer: Any, operands: Sequence[Any]) -> Culprit:
+        """Return it as a part of a nested call, if that is a public function."""
+        call = call_behind(outer.source_info.traceback)
+        return self._replace(call=call, call_operands=list(operands)) if call else self
 
     def graph(self) -> dict[str, Any]:
         """Scalars stay tensors, so that each operand has a value of its own."""
@@ -26,11 +35,14 @@ class Culprit(NamedTuple):
         operands = [{"array": describe_array(v.aval), "id": i} for i, v in enumerate(equation.invars)]
         results = [{"array": describe_array(v.aval), "id": len(operands) + i} for i, v in enumerate(equation.outvars)]
         encoded = encoder.located(equation, operands, results)
-        return {"jaxprs": [{"in": [], "equations": [encoded], "out": []}], "signatures": encoder.signatures}
+        encoded["location"] = (self.call or {}).get("location") or encoded["location"] or self.location
+        jaxprs = [{"in": [], "equations": [encoded], "out": []}]
+        return {"jaxprs": jaxprs, "signatures": encoder.signatures, "around": self.call}
 
 
 # (equation, operands, their marks, results) -> the mark that the results carry on
-Visit = Callable[[Any, Sequence[Any], Sequence[Any], Sequence[Any]], Any]
+Visit = Callable[[Any, Sequence[Any], Sequence[Any], Any], Any]
+Binder = Callable[[Any, Sequence[Any]], list]  # type: ignore[type-arg]
 
 
 def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
@@ -44,9 +56,13 @@ def walk(
     closed: Any,
     arguments: Sequence[tuple[Any, Any]],
     visit: Visit,
-    binder: Callable[[Any, Sequence[Any]], list[Any]] = bind,
+    binder: Binder = bind,
+    leave_call: Visit | None = None,
 ) -> list[tuple[Any, Any]]:
-    """Evaluate a jaxpr on (value, mark) pairs, through nested calls. A loop or a branch is one equation."""
+    """Evaluate a jaxpr on (value, mark) pairs, through nested calls. A loop or a branch is one equation.
+
+    `leave_call` is given a nested call, its operands, their marks and the mark of one result, and may change that mark.
+    """
     jaxpr = open_jaxpr(closed)
     scope = dict(zip(jaxpr.constvars, ((value, None) for value in getattr(closed, "consts", ()))))
     scope.update(zip(jaxpr.invars, arguments[len(arguments) - len(jaxpr.invars) :]))
@@ -58,8 +74,13 @@ def walk(
         pairs, name = [read(variable) for variable in equation.invars], equation.primitive.name
         bodies = [equation.params.get(key) for key in ("jaxpr", "call_jaxpr", "fun_jaxpr")]
         body = next((body for body in bodies if open_jaxpr(body) is not None), None)
-        if body is not None and name not in _CONTROL_FLOW and not name.startswith("reduce"):
-            outputs = walk(body, pairs, visit, binder)
+        if body is not None and name not in _RUN_WHOLE and not name.startswith("reduce"):
+            outputs = walk(body, pairs, visit, binder, leave_call)
+            if leave_call is not None:
+                operands, marks = [value for value, _ in pairs], [mark for _, mark in pairs]
+                outputs = [(value, leave_call(equation, operands, marks, mark)) for value, mark in outputs]
+        elif name in _ONLY_PLACE:
+            outputs = pairs
         elif "callback" in name or name == "debug_print":  # the run has had its effects once already
             outputs = [(np.zeros(variable.aval.shape, variable.aval.dtype), None) for variable in equation.outvars]
         else:
@@ -71,35 +92,43 @@ def walk(
     return [read(variable) for variable in jaxpr.outvars]
 
 
-def _scan_turns(equation: Any, pairs: list[tuple[Any, Any]], visit: Visit) -> Iterator[list[tuple[Any, Any]]]:
+def _scan_turns(
+    equation: Any, pairs: list[tuple[Any, Any]], visit: Visit, binder: Binder
+) -> Iterator[list[tuple[Any, Any]]]:
     """Ranks tell what is scanned over and what is carried, because the parameters that say so differ by release."""
     body, params = open_jaxpr(equation.params["jaxpr"]), equation.params
     whole = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(equation.invars, body.invars))
     carried = sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(equation.outvars, body.outvars))
     constants, carry, stacks = pairs[: whole - carried], pairs[whole - carried : whole], pairs[whole:]
     for turn in range(params["length"])[:: -1 if params["reverse"] else 1]:
-        outputs = walk(params["jaxpr"], [*constants, *carry, *((stack[turn], None) for stack, _ in stacks)], visit)
+        outputs = walk(
+            params["jaxpr"], [*constants, *carry, *((stack[turn], None) for stack, _ in stacks)], visit, binder
+        )
         carry = outputs[:carried]
         yield outputs
 
 
-def _while_turns(equation: Any, pairs: list[tuple[Any, Any]], visit: Visit) -> Iterator[list[tuple[Any, Any]]]:
+def _while_turns(
+    equation: Any, pairs: list[tuple[Any, Any]], visit: Visit, binder: Binder
+) -> Iterator[list[tuple[Any, Any]]]:
     params = equation.params
     start = params["cond_nconsts"]
     end = start + params["body_nconsts"]
     carry = pairs[end:]
     # Under vmap there is a condition for each item.
     while np.any(walk(params["cond_jaxpr"], [*pairs[:start], *carry], lambda *_: None)[0][0]):
-        carry = walk(params["body_jaxpr"], [*pairs[start:end], *carry], visit)
+        carry = walk(params["body_jaxpr"], [*pairs[start:end], *carry], visit, binder)
         yield carry
 
 
-def walk_turns(equation: Any, operands: Sequence[Any], visit: Visit) -> Iterator[list[tuple[Any, Any]]]:
+def walk_turns(
+    equation: Any, operands: Sequence[Any], visit: Visit, binder: Binder = bind
+) -> Iterator[list[tuple[Any, Any]]]:
     """Walk a loop one turn at a time, or the branch that was taken, and yield the outputs. Other ops yield nothing."""
     name, pairs = equation.primitive.name, [(operand, None) for operand in operands]
     if name == "scan":
-        yield from _scan_turns(equation, pairs, visit)
+        yield from _scan_turns(equation, pairs, visit, binder)
     elif name == "while":
-        yield from _while_turns(equation, pairs, visit)
+        yield from _while_turns(equation, pairs, visit, binder)
     elif name == "cond":
-        yield walk(equation.params["branches"][int(operands[0])], pairs[1:], visit)
+        yield walk(equation.params["branches"][int(operands[0])], pairs[1:], visit, binder)

@@ -201,5 +201,9 @@ class Graph:
         self.key = key
         self.text = json.dumps(content).encode()
         self.jaxpr = jaxpr  # kept only by the modes that evaluate it
+        self.name: str = content.get("function", "")
+        self.is_sharded = "in_shardings" in content or "out_shardings" in content
+        self.donated: list[int] = content.get("donated", [])
+        self.is_a_step = jaxpr is not None and len(open_jaxpr(jaxpr).eqns) > 1 and content.get("is_users", False)
         self.kept_at = -KEPT_FILES["graph"]
         self.templates: dict[str, Template] = {}

@@ -147,6 +147,17 @@ def _frames_of_jax(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_of_jax_itself(frame: FrameType) -> bool:
+    """Return whether what is being lowered is one of JAX's own functions, such as `jnp.where`, or one primitive."""
+    wrapped = [_wrapped_by(each) for each in _frames_of_jax(frame)]
+    outermost = inspect.unwrap(next(filter(None, reversed(wrapped)), is_of_jax_itself), stop=_is_users_object)
+    return getattr(getattr(outermost, "__code__", None), "co_filename", "").startswith((JAX_FOLDER, PROBE))
+
+
+def _is_users_object(function: Any) -> bool:
+    return type(function).__name__ not in ("function", "PjitFunction")
+
+
 def note_call(traceback: Any, frame: FrameType | None) -> None:
     """Remember the outermost public function under way at `frame`, where JAX has made the traceback of an equation."""
     if call_behind(traceback):  # a transform makes the equation from another, whose traceback it gets

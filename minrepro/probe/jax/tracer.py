@@ -21,7 +21,7 @@ import numpy as np
 from ..arrays import is_float
 from ..frames import unseen_in_tracebacks
 from ..journal import KEPT_FILES, Journal, Stop, Template
-from ..layout import cuda_libraries
+from ..layout import OF_CALL_AROUND, cuda_libraries
 from ..locations import PROBE, format_line, frames_of, is_own, user_line
 from ..marks import is_from_a_call
 from ..memory import describe_when_short
@@ -33,12 +33,14 @@ from .compare import CpuComparison
 from .equations import Culprit
 from .graphs import Encoder, Graph, describe_array
 from .memory import describe_memory
-from .nonfinite import find_non_finite
-from .public import note_call
+from .nonfinite import NonFiniteWatch
+from .public import is_of_jax_itself, note_call
 from .timing import Timer
 from .tracebacks import read_lineage, read_traceback
 
 _MAX_EXECUTABLES = 4096
+_MOST_OPERANDS = 8
+_READS = ("__array__", "__float__", "__format__", "__repr__", "__str__", "__reduce__", "item", "tolist")
 _signature = functools.lru_cache(inspect.signature)
 
 
@@ -47,9 +49,9 @@ class Tracer:
 
     def __init__(self, journal: Journal) -> None:
         self.journal = journal
-        self._inspect: Callable[[Any, Sequence[Any], Sequence[Any]], Culprit | None] | None = None
-        if journal.options.get("nan") or journal.options.get("compare"):
-            self._inspect = find_non_finite if journal.options.get("nan") else CpuComparison()
+        self.non_finite = NonFiniteWatch(journal, self._record_culprit) if journal.options.get("nan") else None
+        self._on_cpu = CpuComparison(journal) if journal.options.get("compare") else None
+        self._evaluates_graphs = any(map(journal.options.get, ("nan", "compare", "eager", "slow")))
         self._schedule = Schedule(journal) if journal.options.get("eager") else None
         self._timer = Timer(journal, self._record_run) if journal.options.get("slow") else None
         self._keys = itertools.count(1)
@@ -103,7 +105,7 @@ class Tracer:
         return Graph(
             f"jax{next(self._keys)}",
             {**content, "device": device},
-            jaxpr if self._inspect or self._schedule or self._timer else None,
+            jaxpr if self._evaluates_graphs else None,
         )
 
     def begin(self, graph: Graph, phase: str, frame: Any = None) -> tuple[int, Template]:
@@ -150,8 +152,9 @@ class Tracer:
         graph = None
         with self.journal.guarded():
             encoder = Encoder()
-            content = {"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}
+            content: dict[str, Any] = {"jaxprs": [encoder.value(jaxpr)["jaxpr"]], "signatures": encoder.signatures}
             content["calls"] = encoder.calls
+            content["is_users"] = not is_of_jax_itself(sys._getframe())
             arguments = _signature(original).bind(jaxpr, *args, **kwargs).arguments
             graph = self.graph({**content, **jit_options(arguments)}, jaxpr)
         computation = self.watch(graph, "lower", lambda: original(jaxpr, *args, **kwargs))
@@ -195,27 +198,40 @@ class Tracer:
 
     def _watch_run(self, run: Callable[[], Any], executor: Any, args: Sequence[Any]) -> Any:
         graph = self._executables.get(id(getattr(executor, "xla_executable", None)))
-        copies = None
+        watch = self.non_finite if self.non_finite and not self.non_finite.is_busy else None
+        is_compared = graph is not None and (self._on_cpu is not None or self._is_due(graph))
+        kept = watch.before(graph, args) if watch and graph else None
         with self.journal.guarded():
             self._follow(getattr(executor, "_local_devices", None))
-        if graph is not None and graph.jaxpr is not None and (self._inspect is not None or self._is_due(graph)):
-            with self.journal.guarded():  # a donated buffer is gone after the call
-                copies = [arg if describe_array(arg) is None else np.array(arg) for arg in args]
+            if is_compared or (
+                self._timer and graph and self._timer.wants_arguments(graph)
+            ):  # a donated buffer is gone after the call
+                kept = [arg if describe_array(arg) is None else np.array(arg) for arg in args]
         waits = self.journal.options.get("sync") or self._timer is not None
         wait, started = jax.block_until_ready if waits else lambda results: results, time.perf_counter()
-        results = self.watch(graph, "run", lambda: wait(run()))
+        is_own_work = self.non_finite is not None and watch is None
+        results = self.watch(None if is_own_work else graph, "run", lambda: wait(run()))
         if self._timer is not None and graph is not None:
-            self._timer.ran(graph, time.perf_counter() - started)
-        if copies is not None and graph is not None:
-            with self.journal.guarded():
-                (self._compare if self._schedule else self._look_inside)(graph, copies, results)
+            self._timer.ran(graph, time.perf_counter() - started, kept)
+            return results
+        if kept is None or graph is None:
+            return results
+        if watch is not None:
+            watch.after(graph, args, kept, results)
+            return results
+        with self.journal.guarded():
+            (self._compare if self._schedule else self._compare_with_cpu)(graph, kept, results)
         return results
 
     def _is_due(self, graph: Graph) -> bool:
-        return self._schedule is not None and self._schedule.is_due(graph, None) and uncompiled.is_fused(graph.jaxpr)
+        return (
+            self._schedule is not None
+            and self._schedule.is_due(graph, None)
+            and (graph.is_sharded or uncompiled.is_fused(graph.jaxpr))
+        )
 
-    def _keep_values(self, serial: int, values: Sequence[Any]) -> None:
-        for index, value in enumerate(values):
+    def _keep_values(self, serial: int, values: Sequence[Any], first: int = 0) -> None:
+        for index, value in enumerate(values, first):
             if describe_array(value) is not None:
                 array = np.asarray(value)
                 plain = array.astype(np.float32) if array.dtype.kind not in "biuc" and array.itemsize < 4 else array
@@ -223,11 +239,11 @@ class Tracer:
 
     def _compare(self, graph: Graph, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         schedule, self._schedule, wrong = self._schedule, None, None  # it runs computations of its own
-        is_repeatable = not uncompiled.has_effects(graph.jaxpr)
+        obstacle = "it calls back into Python" if uncompiled.has_effects(graph.jaxpr) else None
         try:
-            wrong = uncompiled.find_wrong(graph.jaxpr, arguments, results) if is_repeatable else None
-        except Exception:  # a collective, or another primitive that cannot run by itself
-            is_repeatable = False
+            wrong = None if obstacle else uncompiled.find_wrong(graph.jaxpr, arguments, results)
+        except Exception as error:
+            obstacle = f"its ops could not be run one by one ({type(error).__name__})"
         self._schedule = schedule
         if wrong is not None:
             serial, _ = self.begin(graph, "run")
@@ -239,20 +255,29 @@ class Tracer:
             message = f"The result of a compiled graph {wrong.fault}"
             self.journal.stop_run("miscompiled", serial, message, check=wrong.check, scales=scales)
         if schedule is not None:
-            schedule.count(is_repeatable)
+            schedule.count(obstacle, graph.name)
 
-    def _look_inside(self, graph: Graph, arguments: Sequence[Any], results: Sequence[Any]) -> None:
-        find, self._inspect = self._inspect, None  # it runs computations of its own
+    def _record_culprit(self, culprit: Culprit) -> int:
+        """Write an equation to the journal, with the values of its operands and of the public call around it."""
+        serial, _ = self.begin(self.graph(culprit.graph()), "run")
+        self._keep_values(serial, list(map(np.asarray, culprit.operands)))
+        self._keep_values(serial, culprit.call_operands[:_MOST_OPERANDS], OF_CALL_AROUND)
+        return serial
+
+    def _compare_with_cpu(self, graph: Graph, arguments: Sequence[Any], results: Sequence[Any]) -> None:
+        find, self._on_cpu = self._on_cpu, None  # it runs computations of its own
         try:
-            finding = find(graph.jaxpr, arguments, results) if find else None
+            culprit = find(graph, arguments) if find else None
         finally:
-            self._inspect = find
-        if finding is None:
-            return
-        serial, _ = self.begin(self.graph(finding.graph()), "run")
-        self._keep_values(serial, list(map(np.asarray, finding.operands)))
-        kind = "mismatch" if finding.check["kind"] == "cpu" else "nan"
-        self.journal.stop_run(kind, serial, finding.message, check=finding.check)
+            self._on_cpu = find
+        if culprit is not None:
+            self.journal.stop_run("mismatch", self._record_culprit(culprit), culprit.message, check=culprit.check)
+
+    def read(self, original: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
+        """The script takes an array's values to the host."""
+        if self.non_finite is not None:
+            self.non_finite.take_read(array)
+        return original(array, *args, **kwargs)
 
     def note_error(self, error: BaseException, traceback: Any = None) -> None:
         """Record an error that no hook saw: one raised while tracing, differentiating or checking shapes."""
@@ -309,5 +334,7 @@ def install(journal: Journal) -> None:
     _hook(journal, "traceback_util", "filter_traceback", tracer.filter_traceback)
     if any(journal.options.get(mode) for mode in ("sync", "match", "nan", "compare", "eager", "slow", "hang")):
         _hook(journal, "pjit", "_get_fastpath_data", lambda *_, **__: None)
+    for name in _READS if tracer.non_finite else ():
+        _hook(journal, "array", f"ArrayImpl.{name}", tracer.read)
     journal.on_error += [tracer.note_error, tracer.note_peak]
     describe_when_short(journal, describe_memory)

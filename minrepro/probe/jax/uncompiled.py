@@ -31,8 +31,11 @@ def has_effects(closed: Any) -> bool:
     return any("callback" in equation.primitive.name for equation in _equations(closed) if equation.outvars)
 
 
-def _floats(values: Sequence[Any]) -> list[Any]:
-    return [np.asarray(v).astype(np.float64) for v in values if describe_array(v) and not np.iscomplexobj(v)]
+def _floats(closed: Any, values: Sequence[Any]) -> list[Any]:
+    """Return the results of a computation that are real numbers. A constant among them may be a Python number."""
+    forms = (describe_array(variable.aval) for variable in open_jaxpr(closed).outvars)
+    real = (value for value, form in zip(values, forms) if form and "complex" not in form["dtype"])
+    return [np.asarray(value).astype(np.float64) for value in real]
 
 
 def _bind_widened(equation: Any, operands: Sequence[Any]) -> list[Any]:
@@ -54,14 +57,16 @@ def _as(value: Any, dtype: Any) -> Any:
 
 
 def _evaluate(closed: Any, arguments: Sequence[Any], binder: Callable[..., list[Any]] = bind) -> list[Any]:
-    return _floats(
-        [value for value, _ in walk(closed, [(value, None) for value in arguments], lambda *_: None, binder)]
-    )
+    outputs = walk(closed, [(value, None) for value in arguments], lambda *_: None, binder)
+    return _floats(closed, [value for value, _ in outputs])
 
 
 def find_wrong(closed: Any, arguments: Sequence[Any], results: Sequence[Any]) -> Wrong | None:
     variables = (variable for equation in _equations(closed) for variable in equation.outvars)
     is_short = any(is_float(variable.aval) and variable.aval.dtype.itemsize < 4 for variable in variables)
+    is_exact = not any(
+        is_float(v.aval) for equation in _equations(closed) for v in (*equation.invars, *equation.outvars)
+    )
     noise = np.random.default_rng(0)
 
     def precise() -> list[Any] | None:
@@ -80,4 +85,6 @@ def find_wrong(closed: Any, arguments: Sequence[Any], results: Sequence[Any]) ->
         )
 
     with np.errstate(all="ignore"):
-        return judge_compiled(_floats(results), _evaluate(closed, arguments), is_short, precise, nudged)
+        return judge_compiled(
+            _floats(closed, results), _evaluate(closed, arguments), is_short, precise, nudged, is_exact
+        )

@@ -32,7 +32,7 @@ class CpuComparison:
 
     def after(self, begun: Begun, op: str, result: Any, rerun: Rerun) -> None:
         got = tf.nest.flatten(result)[0]
-        if begun.device == "cpu" or not _COMPARED.search(op) or not arrays.is_float(got):
+        if begun.device == "cpu" or not _COMPARED.search(op) or not (arrays.is_float(got) or got.dtype.is_integer):
             return
         if begun.template.successes > _CHECKS_PER_CALL:
             return
@@ -46,6 +46,7 @@ class CpuComparison:
         try:
             finding = arrays.mismatch_finding(op, operands, got, on_cpu(operands), on_cpu)
         except Exception:  # the CPU has no such kernel, as for most ops in NCHW
+            self._recorder.journal.note_unexamined(f"{op} has no kernel for the CPU in this form")
             return
         if finding is not None:
             self._recorder.keep_values(begun)

@@ -59,7 +59,7 @@ class Tracer:
         self._graphs = graphs
         self._signature_of = signatures.signature_of
 
-    def _quietly(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def quietly(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.thread.busy = True
         try:
             return work(*args, **kwargs)
@@ -80,7 +80,7 @@ class Tracer:
     def recording(self, begin: Begin, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def recorded(*args: Any, **kwargs: Any) -> Any:
-            begun = None if self.thread.busy else self._quietly(begin, *args, **kwargs)
+            begun = None if self.thread.busy else self.quietly(begin, *args, **kwargs)
             if begun is None:
                 return function(*args, **kwargs)
             started = time.perf_counter()
@@ -88,10 +88,10 @@ class Tracer:
                 result = function(*args, **kwargs)
                 self._wait()
             except Exception as error:
-                self._quietly(self.recorder.raised, begun, error)
+                self.quietly(self.recorder.raised, begun, error)
                 raise
             seconds = time.perf_counter() - started
-            self._quietly(self.recorder.end, begun, result)
+            self.quietly(self.recorder.end, begun, result)
             if self._profile is not None and begun.signature is not None and not begun.is_tracing:
                 self._profile.add(begun.template, begun.signature.op, begun.serial, seconds)
             if self.inspector is not None and begun.signature is not None and not begun.is_tracing:
@@ -99,7 +99,7 @@ class Tracer:
                 def rerun(change: Callable[[Any], Any]) -> Any:
                     return function(*([change(i) for i in a] if isinstance(a, list) else change(a) for a in args))
 
-                self._quietly(self.inspector.after, begun, begun.signature.op, result, rerun)
+                self.quietly(self.inspector.after, begun, begun.signature.op, result, rerun)
             return result
 
         return recorded
@@ -112,12 +112,12 @@ class Tracer:
             if self.inspector is None or self.thread.busy or not tf.executing_eagerly():
                 return call_flat(function, *args)
             with _without_tapes():
-                call = self._quietly(self.function_calls.begin, function, args)
+                call = self.quietly(self.function_calls.begin, function, args)
             outputs = call_flat(function, *args)
             if call is not None and self.thread.function is not None and not self.journal.has_stopped:
                 with _without_tapes():
                     replay = functools.partial(self._replay, call)
-                    self._quietly(self.inspector.after_function, self.thread.function, call, outputs or (), replay)
+                    self.quietly(self.inspector.after_function, self.thread.function, call, outputs or (), replay)
             return outputs
 
         return inspected
@@ -140,7 +140,7 @@ class Tracer:
         @functools.wraps(function)
         def differentiate(*args: Any, **kwargs: Any) -> Any:
             if self.inspector is not None:
-                self._quietly(self.inspector.before_gradient, args[1])
+                self.quietly(self.inspector.before_gradient, args[1])
             outer, self.thread.phase = self.thread.phase, "backward"
             try:
                 gradients = function(*args, **kwargs)
@@ -183,7 +183,7 @@ class Tracer:
         if frame is not None and isinstance(error, Exception):
             scope, outer = frame.f_locals, self.thread.phase
             self.thread.phase = "backward"
-            begun = self._quietly(self.slow_op, None, None, scope["op_name"], scope["inputs"], scope["attr_tuple"])
+            begun = self.quietly(self.slow_op, None, None, scope["op_name"], scope["inputs"], scope["attr_tuple"])
             self.thread.phase = outer
             if begun is not None:
                 self.journal.raised(begun.serial, error)
@@ -193,6 +193,8 @@ class Tracer:
             return None  # it becomes a node of the graph that is being traced
         describe = functools.partial(self._graphs.describe_function, function)
         begun = self.thread.function = self.recorder.begin_graph("tf.function", function.name, describe, args)
+        if self._profile is not None:
+            self.journal.note_unexamined("the ops inside a tf.function were not timed, since only eager ones can be")
         if self._comparison is not None:
             with self.journal.guarded():
                 self._comparison.before(begun.serial, function, args)
@@ -231,6 +233,16 @@ def _inspect_functions(tracer: Tracer) -> None:
     def telling(call_function: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: tracer.function_calls.run(call_function, *args, **kwargs)
 
+    def reading(read: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(tensor: Any) -> Any:
+            if not tracer.thread.busy:
+                tracer.quietly(tracer.inspector.take_read, tensor)  # type: ignore[union-attr]
+            return read(tensor)
+
+        return watched
+
+    if tracer.journal.options.get("nan"):
+        _wrap(tracer.journal, "framework.ops", "_EagerTensorBase._numpy", reading, "the values that a script reads")
     what = "the ops inside functions"
     _wrap(tracer.journal, _ATOMIC_FUNCTION, "AtomicFunction.call_flat", tracer.inspecting, what)
     _wrap(tracer.journal, "eager.context", "Context.call_function", telling, what)

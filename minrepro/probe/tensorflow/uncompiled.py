@@ -74,10 +74,15 @@ class Comparison:
                 is_short,
                 lambda: None,
                 lambda: self._evaluate(name, outputs, inputs, list(map(nudge, values))),
+                is_exact=not any("float" in output["dtype"] for node in nodes for output in node["outputs"]),
             )
 
     def before(self, serial: int, function: Any, inputs: Sequence[Any]) -> None:
-        if not is_compiled(function) or not self._schedule.is_due(function.name, tuple(str(i.shape) for i in inputs)):
+        if not self._schedule.is_due(function.name, tuple(str(i.shape) for i in inputs)):
+            return
+        if not is_compiled(function):
+            if any(node.get("compiled") for node in describe_function(function)["nodes"]):
+                self._schedule.count("it stands inside a function without XLA")
             return
         nodes, wrong = describe_function(function)["nodes"], None
         is_repeatable = not any(_UNREPEATABLE.search(node.get("target", "")) for node in nodes)
@@ -88,7 +93,8 @@ class Comparison:
         except tf.errors.OpError:  # an op that only XLA has
             is_repeatable = False
         if wrong is None:
-            self._schedule.count(is_repeatable)
+            obstacle = "it draws random numbers, reads a data set, or has an op that only XLA can run"
+            self._schedule.count(None if is_repeatable else obstacle)
             return
         arrays = {str(index): np.asarray(value) for index, value in enumerate(values) if value.dtype.is_floating}
         for index, array in arrays.items() if self._journal.options.get("values", True) else ():

@@ -26,6 +26,7 @@ class CallTracer(Protocol):
 
     journal: Journal
     thread: ThreadState
+    on_query: Callable[[Any, Sequence[Any]], None] | None  # is shown each call that is not recorded
 
     def callee(self, function: Any) -> Callee | None:
         """Return what is known about the function, or None for a call to leave alone."""

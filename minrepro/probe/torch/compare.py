@@ -21,6 +21,8 @@ _SKIPPED = re.compile(
     r"rand|dropout|normal|bernoulli|multinomial|uniform|rrelu|gumbel|empty|foreach|fused|_amp_|init\.|sort|topk"
     r"|linalg\.(svd|eig|qr)|\.(to|cpu|cuda|type|copy_|detach|item|requires_grad_|set_|as_strided|__setitem__)$"
 )
+# Those whose result is defined exactly. Of ties and of repeated indices, a device may take any.
+_ON_INTEGERS = re.compile(r"mm|matmul|conv|sum|prod|bincount|gather|index_select|(scatter|index)_add|roll|flip|tri[lu]")
 _RANDOM_ARGUMENTS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10, "lstm": 5, "gru": 5}
 
 
@@ -82,7 +84,10 @@ class CpuComparison:
         is_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) and t.layout is torch.strided for t in operands)
         if aten or callee.is_backward or not is_plain or _SKIPPED.search(callee.target):
             return None
-        if not any(t.device.type == self._device for t in _floats(operands)) or _is_random(callee, args, kwargs):
+        if not any(t.device.type == self._device for t in operands):
+            return None
+        if _is_random(callee, args, kwargs):
+            self._recorder.journal.note_unexamined(f"{callee.target} was not compared, since it has dropout")
             return None
         key = (callee.target, *((t.shape, t.stride(), t.dtype, t.requires_grad) for t in operands))
         key += tuple(repr(value) for value in (*args, *kwargs.values()) if isinstance(value, (int, str)))
@@ -93,9 +98,11 @@ class CpuComparison:
 
     def after(self, state: Any, serial: int, callee: Callee, call: Any, result: Any, aten: bool) -> None:
         outputs = _floats(result)
-        if state is None or not outputs:
-            return
         key, (args, kwargs) = state
+        if not outputs:
+            if self._is_due(key) and _ON_INTEGERS.search(callee.target) and not _floats([*args, *kwargs.values()]):
+                self._judge_integers(serial, callee, (call[0], args, kwargs), tensors_in(result))
+            return
         autocast = torch.is_autocast_enabled(self._device), torch.get_autocast_dtype(self._device)
         if self._is_due(key):
             self._judge(serial, callee, (call[0], args, kwargs), outputs, None)
@@ -132,12 +139,27 @@ class CpuComparison:
             found = torch.autograd.grad(outputs[0], leaves, gradient.to(outputs[0]), allow_unused=True)
         return [torch.zeros(()) if item is None else item for item in found]
 
+    def _judge_integers(self, serial: int, callee: Callee, call: Any, got: list[Any]) -> None:
+        """Nothing is rounded here, so any difference counts."""
+        function, args, kwargs = call
+        try:
+            want = tensors_in(function(*_mapped(args, _precise), **_mapped(kwargs, _precise)))
+        except RuntimeError:
+            self._recorder.journal.note_unexamined(f"{callee.target} has no kernel for the CPU in this form")
+            return
+        differing = sum(int((ours.cpu() != theirs.cpu()).sum()) for ours, theirs in zip(got, want))
+        if differing:
+            self._recorder.keep_values(serial, tensors_in([*args, *kwargs.values()]))
+            message = f"The result of {callee.target} differs from the CPU's in {differing:,} integers"
+            self._recorder.journal.stop_run("mismatch", serial, message, check={"kind": "cpu", "tolerance": 0.0})
+
     def _judge(self, serial: int, callee: Callee, call: Any, got: list[Any], gradient: Any) -> None:
         operands = tensors_in([*call[1], *call[2].values()])
         is_short = any(map(_is_short, [*operands, *got, *tensors_in(gradient)]))
         try:
             want = self._evaluate(call, gradient, _precise)
         except (RuntimeError, NotImplementedError):  # the CPU has no such kernel
+            self._recorder.journal.note_unexamined(f"{callee.target} has no kernel for the CPU in this form")
             return
         noise = torch.Generator().manual_seed(0)
 

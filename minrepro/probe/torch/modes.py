@@ -39,7 +39,12 @@ class PublicCalls(TorchFunctionMode):
         try:
             work = from_its_caller(sys._getframe().f_back, function, args, kwargs)
             callee = self.tracer.callee(function)
-            return work() if callee is None else self.tracer.public_call(work, function, callee, types, args, kwargs)
+            if callee is not None:
+                return self.tracer.public_call(work, function, callee, types, args, kwargs)
+            result = work()
+            if self.tracer.on_query is not None:
+                self.tracer.on_query(function, args)
+            return result
         except BaseException as error:
             hide_probe(error)
             raise

@@ -1,52 +1,63 @@
-"""--nan: finds the call that made a non-finite value which went on to matter.
+"""--nan: finds where a non-finite value was made that went on to matter.
 
 Healthy training is full of infinities: attention masks, and gradients that a loss scaler throws away. So the call
-that first makes one is only a suspect. Its name travels with every tensor that the value spoils, and the run stops
-when such a tensor becomes the loss, a weight or a Python number, or when the script gives up.
+that first makes one is only a suspect. Its name travels with every tensor that the value spoils. The run stops when
+such a tensor becomes the loss or a weight, or when the script shows it, saves it or raises on it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
+import sys
 from collections import OrderedDict
 from typing import Any, NamedTuple, Sequence
 
 import torch
 
+from ..journal import Stop
+from ..locations import format_line, user_line
 from ..marks import is_from_a_call
+from ..non_finite import FINITE, INFINITE, NAN, Losses, Source, finding, stop_at_op, stop_at_source
 from .recorder import Callee, Recorder
 from .tensors import local_tensor, tensors_in
 
-_INFINITE, _NAN = 1, 2
 _UNINITIALISED = re.compile(r"empty|resize_|\.set_$|\.new$")
-_READS = re.compile(r"\.(item|__float__|tolist|numpy)$")
-_WRITES_IN_PLACE = re.compile(r"[a-z]_$|__i\w+__$|__setitem__$")
+READS = re.compile(r"\.(item|__float__|tolist|numpy|__array__)$")
+# On a GPU these assert on a NaN, and take the device and its values with them.
+_ASSERTS = re.compile(r"\.(multinomial|binary_cross_entropy|bernoulli|poisson)$")
+WRITES_IN_PLACE = re.compile(r"[a-z]_$|__i(add|sub|mul|truediv|div|pow)__$|__setitem__$")
 _MAX_SKIPPED_STEPS = 40  # by then a scaler has halved its scale to nothing
 _MAX_TRACKED = 4096
 
 
 class Suspect(NamedTuple):
-    """The call that first made a non-finite value."""
+    """The call that first made a non-finite value, or else the `source` that brought it in."""
 
-    serial: int
-    target: str
-    is_nan: bool
-    in_backward: bool
-    values: dict[int, list[Any]]  # the operands of this call, and of its forward calls, by serial
-    had_infinity: bool
+    level: int
+    source: Source | None = None
+    serial: int = 0
+    target: str = ""
+    given: int = FINITE  # the level of its operands
+    in_backward: bool = False
+    values: dict[int, list[Any]] | None = None  # the operands of this call, and of its forward calls, by serial
+
+    @property
+    def may_be_a_mask(self) -> bool:
+        return self.source is not None and self.level == INFINITE
 
 
-def _level(tensor: Any) -> int:
+def level_of(tensor: Any) -> int:
     tensor = local_tensor(tensor)
     if not tensor.is_floating_point() or tensor.layout is not torch.strided or tensor.is_meta or tensor.is_nested:
-        return 0
+        return FINITE
+    if tensor.element_size() < 2:  # few ops take 8-bit floats, and none takes packed ones
+        tensor = tensor.float() if "float8" in str(tensor.dtype) else torch.zeros(())
     # A sum takes one kernel and no memory. It can overflow by itself, so it is only a first look.
-    if tensor.element_size() < 2 or math.isfinite(tensor.detach().sum(dtype=torch.float32).item()):
-        return 0
-    if tensor.isfinite().all():
-        return 0
-    return _NAN if tensor.isnan().any() else _INFINITE
+    if math.isfinite(tensor.detach().sum(dtype=torch.float32).item()) or tensor.isfinite().all():
+        return FINITE
+    return NAN if tensor.isnan().any() else INFINITE
 
 
 def _address(tensor: Any) -> int:
@@ -54,94 +65,123 @@ def _address(tensor: Any) -> int:
 
 
 def _has_odd_number(values: Sequence[Any]) -> bool:
-    return any(
-        _has_odd_number(value)
-        if isinstance(value, (tuple, list))
-        else isinstance(value, float) and not math.isfinite(value)
-        for value in values
-    )
+    numbers = (item for value in values for item in (value if isinstance(value, (tuple, list)) else [value]))
+    return any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
+
+
+def here(kind: Any) -> Source:
+    return Source(kind, format_line(user_line(sys._getframe())))
 
 
 class NonFiniteWatch:
-    """Follows each suspect through the tensors that it spoils."""
+    """Looks at the result of every call, and follows each suspect through the tensors that it spoils."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._spoilt: OrderedDict[int, tuple[int, Suspect | None]] = OrderedDict()  # by storage
+        self.losses = Losses()
+        self._spoilt: OrderedDict[int, Suspect] = OrderedDict()  # by storage
         self._forward: list[tuple[int, int, bool, list[Any]]] = []  # (sequence, serial, is aten, operands)
         self._node_start: tuple[int, int, list[Any]] = (-1, 0, [])
-        self._latest: Suspect | None = None
+        self._running: list[Any] = []  # the operands of the call that has not returned
+        self._examined: Suspect | None = None  # the script has tested such a value, and computed no float since
+        self.in_gradient: Suspect | None = None  # it has spoilt a gradient of the last backward pass
         self._skipped_steps = -1  # until a loss scaler shows itself
-        recorder.journal.on_fatal_error.append(self._give_up)
+
+    # Following a value
+
+    def suspect_of(self, tensor: Any) -> Suspect | None:
+        """Return where a tensor's non-finite values are from, or None if it has none."""
+        level = level_of(tensor)
+        if level == FINITE:
+            return None
+        known = self._spoilt.get(_address(tensor)) or Suspect(level, here("unseen"))
+        return known._replace(level=level) if known.source else known
+
+    def mark(self, tensor: Any, suspect: Suspect) -> None:
+        self._spoilt[_address(tensor)] = suspect
+        self._spoilt.move_to_end(_address(tensor))
+        if len(self._spoilt) > _MAX_TRACKED:
+            self._spoilt.popitem(last=False)
+
+    def note_loaded(self, tensors: Sequence[Any], source: Source) -> None:
+        """Mark the non-finite ones among tensors from outside, unless a call of this process has spoilt them."""
+        for tensor in tensors:
+            suspect = self.suspect_of(tensor)
+            if suspect is not None and suspect.source and suspect.source.kind != "data":
+                self.mark(tensor, Suspect(suspect.level, source))
 
     def before(self, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any], aten: bool) -> Any:
-        operands = tensors_in([*args, *kwargs.values()])
-        if callee.is_backward or _READS.search(callee.target):
-            for tensor in operands[:1]:
-                suspect = self._suspect_of(tensor)
-                is_scaled = suspect is not None and suspect.in_backward and self._skipped_steps >= 0
-                if suspect is not None and not is_scaled and (callee.is_backward or _level(tensor) == _NAN):
-                    self._stop(suspect)
-        if not _WRITES_IN_PLACE.search(callee.target) or "foreach" in callee.target:
-            return operands, operands, torch._C._autograd._get_sequence_nr() - aten
-        return operands, [tensor.detach().clone() for tensor in operands], torch._C._autograd._get_sequence_nr() - aten
-
-    def _suspect_of(self, tensor: Any) -> Suspect | None:
-        found = self._spoilt.get(_address(tensor)) if self._spoilt else None
-        return found[1] if found and _level(tensor) else None
+        operands = self._running = tensors_in([*args, *(value for name, value in kwargs.items() if name != "out")])
+        if callee.is_backward and operands:
+            self.in_gradient = None
+            self.take_loss(operands[0])
+        elif READS.search(callee.target) or _ASSERTS.search(callee.target):
+            self.take_shown(operands[:1], is_a_number=True)
+        is_overwritten = WRITES_IN_PLACE.search(callee.target) and "foreach" not in callee.target
+        originals = [tensor.detach().clone() for tensor in operands] if is_overwritten else operands
+        return operands, originals, torch._C._autograd._get_sequence_nr() - aten
 
     def after(self, state: Any, serial: int, callee: Callee, call: Any, result: Any, aten: bool) -> None:
         operands, originals, sequence = state
-        node = torch._C._current_autograd_node()
+        node, results, self._running = torch._C._current_autograd_node(), tensors_in(result), []
         if node is not None and self._node_start[0] != node._sequence_nr():
             self._node_start = (node._sequence_nr(), serial, operands)
         elif node is None and torch._C._autograd._get_sequence_nr() > sequence:
             self._forward = [*self._forward[-_MAX_TRACKED:], (sequence, serial, aten, originals)]
         if callee.is_backward:
             self._forward, self._node_start = [], (-1, 0, [])
+            self.in_gradient = next(filter(None, map(self.suspect_of, results)), self.in_gradient)
         elif "non_finite_check_and_unscale" in callee.target:
             self._note_scaler(found_infinity=bool(operands[-2].item()))
         elif not callee.encloses:
-            written = tensors_in(result) or (operands if _WRITES_IN_PLACE.search(callee.target) else [])
-            written = tensors_in(call[1][:1]) if "foreach" in callee.target and not tensors_in(result) else written
-            self._inspect(serial, callee, call, originals, operands, written, node)
+            written = results or (operands[:1] if WRITES_IN_PLACE.search(callee.target) else [])
+            written = tensors_in(call[1][:1]) if "foreach" in callee.target and not results else written
+            self._note_examination(operands, written)
+            for tensor in written:
+                self._follow(tensor, serial, callee, call, operands, originals)
 
-    def _note_scaler(self, found_infinity: bool) -> None:
-        self._skipped_steps = max(self._skipped_steps, 0) + 1 if found_infinity else 0
-        if self._latest is not None and self._skipped_steps > _MAX_SKIPPED_STEPS:
-            self._stop(self._latest)
+    def _note_examination(self, operands: Sequence[Any], written: Sequence[Any]) -> None:
+        if any(tensor.is_floating_point() for tensor in written):
+            self._examined = None
+        else:
+            self._examined = next(filter(None, map(self.suspect_of, operands)), self._examined)
 
-    def _inspect(
-        self,
-        serial: int,
-        callee: Callee,
-        call: Any,
-        originals: list[Any],
-        operands: list[Any],
-        written: list[Any],
-        node: Any,
+    def _follow(
+        self, tensor: Any, serial: int, callee: Callee, call: Any, operands: list[Any], originals: list[Any]
     ) -> None:
-        inherited = (
-            [self._spoilt[key] for key in map(_address, operands) if key in self._spoilt] if self._spoilt else []
-        )
-        for tensor in written:
-            level = 0 if _UNINITIALISED.search(callee.target) else _level(tensor)
-            if not level:
-                if self._spoilt and tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes():
-                    self._spoilt.pop(_address(tensor), None)
-                continue
-            suspect = next((suspect for _, suspect in inherited if suspect is not None), None)
-            # What came in already, from a mask, a constant or the data, is not this call's doing.
-            given = max(map(_level, originals), default=0) if suspect is None else level
-            is_meant = not operands or (level == _INFINITE and _has_odd_number([*call[1], *call[2].values()]))
-            if level > given and not is_meant:
-                values = {serial: originals, **self._forward_values(node)}
-                suspect = self._latest = Suspect(serial, callee.target, level == _NAN, bool(node), values, given > 0)
-            self._spoilt[_address(tensor)] = (level, suspect)
-            if len(self._spoilt) > _MAX_TRACKED:
-                self._spoilt.popitem(last=False)
-            if suspect is not None and isinstance(tensor, torch.nn.Parameter):
-                self._stop(suspect)
+        """Give one result of a call its suspect, or clear it."""
+        if _UNINITIALISED.search(callee.target):
+            if tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_meta:
+                self.mark(tensor, Suspect(NAN, here("unwritten")))
+            return
+        level = level_of(tensor)
+        if level == FINITE:
+            if self._spoilt and tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes():
+                self._spoilt.pop(_address(tensor), None)
+            return
+        node = torch._C._current_autograd_node()
+        given = max(map(level_of, originals), default=FINITE)
+        is_meant = not operands or (level == INFINITE and _has_odd_number([*call[1], *call[2].values()]))
+        own = Suspect(level, None, serial, callee.target, given, bool(node))
+        suspect = self._inherited(operands, originals, level)
+        if suspect is None and (is_meant or level <= given):
+            suspect = Suspect(level, here("data" if is_meant else "unseen"))
+        suspect = suspect or own._replace(values={serial: originals, **self._forward_values(node)})
+        self.mark(tensor, suspect)
+        if node is not None and node.name().endswith("AccumulateGrad"):
+            self.in_gradient = suspect
+        is_being_filled = suspect.source is not None and suspect.source.kind == "unwritten"
+        if isinstance(tensor, torch.nn.Parameter) and not suspect.may_be_a_mask and not is_being_filled:
+            self.stop(suspect)
+
+    def _inherited(self, operands: Sequence[Any], originals: Sequence[Any], level: int) -> Suspect | None:
+        """Return the suspect of an operand. A call that makes a NaN of a mask's infinity is itself to blame."""
+        for operand, original in zip(operands, originals):
+            suspect = self._spoilt.get(_address(operand)) if self._spoilt else None
+            given = level_of(original) if suspect else FINITE
+            if suspect is not None and given and (suspect.source is None or given >= level):
+                return suspect._replace(level=given) if suspect.source else suspect
+        return None
 
     def _forward_values(self, node: Any) -> dict[int, list[Any]]:
         if node is None:
@@ -151,16 +191,51 @@ class NonFiniteWatch:
         outer = [entry for entry in self._forward if not entry[2] and entry[0] <= number][-1:]
         return {self._node_start[1]: self._node_start[2], **{entry[1]: entry[3] for entry in inner + outer}}
 
-    def _give_up(self, error: BaseException) -> None:
-        """The script's own check raised. An error of an op is a failure in its own right."""
-        if self._latest is not None and not is_from_a_call(error) and self._skipped_steps < 1:
-            self._stop(self._latest)
+    # Where it matters
 
-    def _stop(self, suspect: Suspect) -> None:
+    def take_loss(self, loss: Any) -> None:
+        suspect = self.suspect_of(loss)
+        if suspect is not None and not self._is_scaled(suspect):
+            self.stop(suspect)
+        elif loss.numel() == 1 and loss.is_floating_point():
+            self.losses.add(float(local_tensor(loss).detach()))
+
+    def take_shown(self, tensors: Sequence[Any], is_a_number: bool = False) -> None:
+        """Stop at a NaN that leaves the framework. A script reads a gradient as a number to skip a step by itself."""
+        for tensor in tensors:
+            suspect = self.suspect_of(tensor) if level_of(tensor) == NAN else None
+            if suspect is not None and not self._is_scaled(suspect) and not (is_a_number and suspect.in_backward):
+                self.stop(suspect)
+
+    def _is_scaled(self, suspect: Suspect) -> bool:
+        return suspect.in_backward and self._skipped_steps >= 0
+
+    def _note_scaler(self, found_infinity: bool) -> None:
+        self._skipped_steps = max(self._skipped_steps, 0) + 1 if found_infinity else 0
+        if self.in_gradient is not None and self._skipped_steps > _MAX_SKIPPED_STEPS:
+            self.stop(self.in_gradient)
+
+    def take_error(self, error: BaseException) -> None:
+        """Stop if the script has given up because of such a value: it has just tested it, or a call has refused it."""
+        if is_from_a_call(error):
+            self.take_shown(self._running)
+        elif self._examined is not None and not self._is_scaled(self._examined):
+            self.stop(self._examined)
+
+    def take_exit(self) -> None:
+        """The last gradients have not reached a weight, and no later step has got over them."""
+        if self.in_gradient is not None and not self._is_scaled(self.in_gradient):
+            with contextlib.suppress(Stop):
+                self.stop(self.in_gradient)
+
+    def stop(self, suspect: Suspect) -> None:
+        journal = self._recorder.journal
+        if journal.has_stopped:
+            return
+        if suspect.source is not None:
+            stop_at_source(journal, suspect.source, suspect.level, self.losses)
+            return
         with torch._C.DisableTorchFunction():
-            for serial, tensors in suspect.values.items():
+            for serial, tensors in (suspect.values or {}).items():
                 self._recorder.keep_values(serial, tensors)
-        message = f"{suspect.target} gives {'NaN' if suspect.is_nan else 'an infinity'}"
-        message += "" if suspect.had_infinity else " on finite inputs"
-        check = {"kind": "not-nan" if suspect.had_infinity else "finite"}
-        self._recorder.journal.stop_run("nan", suspect.serial, message, check=check)
+        stop_at_op(journal, suspect.serial, *finding(suspect.target, suspect.level, suspect.given), self.losses)

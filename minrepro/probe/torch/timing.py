@@ -6,9 +6,20 @@ import bisect
 import time
 from typing import Any, Callable
 
+import torch
+
 from ..journal import Template
-from ..profile import Profile
+from ..profile import MANY_INDICES, Profile, spread_of
 from .recorder import Callee, Record, Recorder, next_sequence
+from .tensors import tensors_in
+
+
+def _spreads(arguments: list[Any]) -> dict[str, int]:
+    tensors = enumerate(tensors_in(arguments))
+    plain = ((at, each) for at, each in tensors if type(each) is torch.Tensor and each.layout is torch.strided)
+    indices = ((at, each) for at, each in plain if each.dtype in (torch.int32, torch.int64) and not each.is_meta)
+    many = ((at, each) for at, each in indices if each.numel() >= MANY_INDICES)
+    return {str(at): spread_of(each.unique(return_counts=True)[1].tolist()) for at, each in many}
 
 
 class Timer:
@@ -24,7 +35,9 @@ class Timer:
         self._gpu.wait()
         return time.perf_counter()
 
-    def timed(self, work: Callable[[], Any], record: Record, callee: Callee) -> Any:
+    def timed(self, work: Callable[[], Any], record: Record, callee: Callee, arguments: list[Any]) -> Any:
+        if record.template not in self._profile.spreads:
+            self._profile.spreads[record.template] = _spreads(arguments)
         first, started = next_sequence(), self.now()
         result = work()
         if callee.is_backward:

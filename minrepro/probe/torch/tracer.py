@@ -37,6 +37,7 @@ from .extensions import record_library_functions
 from .graphs import record_compiled_graphs
 from .kernels import record_kernel_launches
 from .layers import name_layers
+from .long_run import LongRun
 from .modes import AtenOps, PublicCalls
 from .nodes import BackwardPass, begin_node, failed_node
 from .nonfinite import NonFiniteWatch
@@ -67,13 +68,25 @@ class Tracer:
         self.steady_after = math.inf if self.is_watching else _STEPS_UNTIL_STEADY
         self.records_only_errors = False  # in a backward pass, which may run on other threads
         self.inspector: NonFiniteWatch | CpuComparison | None = None
+        self.function_mode = PublicCalls(self)
+        self.dispatch_mode = AtenOps(self)
+        self.long_run: LongRun | None = None
+        self.on_query: Callable[[Any, Sequence[Any]], None] | None = None
         if journal.options.get("nan"):
-            self.inspector = NonFiniteWatch(self.recorder)
+            self.long_run = LongRun(self.recorder, self.thread, self.function_mode, self._set_close)
+            self.inspector, self.on_query = self.long_run.watch, self.long_run.take_query
         elif journal.options.get("compare"):
             self.inspector = CpuComparison(self.recorder, self.thread)
         self.timer = Timer(self.recorder) if journal.options.get("slow") else None
-        self.function_mode = PublicCalls(self)
-        self.dispatch_mode = AtenOps(self)
+
+    def _set_close(self, is_close: bool) -> None:
+        """Turn the inspection of each call on or off. While it is off, steps that repeat take the cheap path."""
+        assert self.long_run is not None
+        self.inspector = self.long_run.watch if is_close else None
+        self.steady_after = math.inf if is_close else _STEPS_UNTIL_STEADY
+        if is_close:
+            self.catch_up()
+            self.forget_repeats()
 
     @property
     def is_steady(self) -> bool:
@@ -96,10 +109,25 @@ class Tracer:
     def public_call(
         self, work: Work, function: Any, callee: Callee, types: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
+        if self.long_run is None or self.long_run.tape is None:
+            return self._public_call(work, function, callee, types, args, kwargs, sys._getframe(2))
+        recorded = functools.partial(self._public_call, work, function, callee, types, args, kwargs, sys._getframe(2))
+        return self.long_run.call(recorded, function, callee, args, kwargs)
+
+    def _public_call(
+        self,
+        work: Work,
+        function: Any,
+        callee: Callee,
+        types: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        caller: FrameType,
+    ) -> Any:
         if callee.is_backward:
             work = functools.partial(self._owing_mode, work)
         elif callee.is_composite and _PLAIN.issuperset(types) and not _C._len_torch_function_stack():
-            opened = hiding.from_its_caller(sys._getframe(2), hiding.without_its_own_dispatch(function), args, kwargs)
+            opened = hiding.from_its_caller(caller, hiding.without_its_own_dispatch(function), args, kwargs)
             with self.function_mode.pushed():
                 return self._recorded_if_it_raises(opened, function, callee, args, kwargs)
         if self.records_only_errors or (callee.takes_lists and self.is_steady):
@@ -214,7 +242,7 @@ class Tracer:
                 return work()
             serial = record.serial
             if self.timer is not None and not parent:
-                work = functools.partial(self.timer.timed, work, record, callee)
+                work = functools.partial(self.timer.timed, work, record, callee, [*args, *kwargs.values()])
             state = self._inspect("before", callee, args, kwargs, aten) if self.inspector else None
             try:
                 if callee.encloses:
@@ -332,6 +360,8 @@ def install(journal: Journal) -> None:
     guarded(_watch_backward_passes, tracer)
     guarded(record_scripted_calls, tracer.recorder, tracer.dispatch_mode, tracer.is_watching)
     guarded(record_library_functions, tracer)
+    if tracer.long_run is not None:
+        guarded(tracer.long_run.install)
     tracer.enter_thread()
     _trace_new_threads(tracer)
     journal.on_error += [tracer.catch_up, tracer.recorder.gpu.note_peak]

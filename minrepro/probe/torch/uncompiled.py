@@ -117,7 +117,8 @@ class _Widened(torch.fx.Interpreter):
 
 def _wrong(compiled: Any, module: Any, inputs: Sequence[Any]) -> tuple[Wrong | None, bool] | None:
     """Return what is wrong, and whether that is a gradient. None if the graph does not repeat its own result."""
-    examples = (example_of(node) for node in module.graph.nodes)
+    examples = [example_of(node) for node in module.graph.nodes]
+    is_exact = not any(t.is_floating_point() or t.is_complex() for t in examples if isinstance(t, torch.Tensor))
     is_short = any(isinstance(t, torch.Tensor) and t.is_floating_point() and t.element_size() < 4 for t in examples)
     want, again = (_evaluate(module, _copied(inputs), seed) for seed in (0, 1))
     if not agree(want[0], again[0], tolerance_for(is_short) / 10):
@@ -139,7 +140,7 @@ def _wrong(compiled: Any, module: Any, inputs: Sequence[Any]) -> tuple[Wrong | N
         def nudged(part: int = part) -> list[Any]:
             return _evaluate(module, _copied(inputs, nudge))[part]
 
-        wrong = judge_compiled(got[part], want[part], is_short, functools.partial(precise, part), nudged)
+        wrong = judge_compiled(got[part], want[part], is_short, functools.partial(precise, part), nudged, is_exact)
         if wrong:
             return wrong, bool(part)
     return None, False
@@ -188,6 +189,7 @@ class Comparison:
         record: Callable[[], int],
     ) -> None:
         thread, found = self._thread, None
+        obstacle = "it does not repeat its own result" if compiled else "it communicates with other ranks"
         was_busy, thread.busy, self.is_comparing = thread.busy, True, True
         devices = {value.device.index for value in inputs if isinstance(value, torch.Tensor) and value.is_cuda}
         # A checkpoint around the graph must not see the tensors that these runs save.
@@ -201,14 +203,14 @@ class Comparison:
                     values = {node.name: value for node, value in interpreter.env.items()}
                     inputs = (*inputs, *(values[name].detach() for name in drawn))
                 found = compiled and _wrong(compiled, steady, inputs)
-        except Exception:  # a subclass that cannot be copied, or a graph that writes to a leaf
-            found = None
+        except Exception as error:  # a subclass that cannot be copied, or a graph that writes to a leaf
+            found, obstacle = None, f"it could not be run on copies of its inputs ({type(error).__name__})"
         finally:
             thread.busy, self.is_comparing = was_busy, False
         with self._journal.guarded(), torch._C.DisableTorchFunction():
             if found and found[0]:
                 self._stop(found[0], found[1], steady, inputs, record())
-            self._schedule.count(bool(found))
+            self._schedule.count(None if found else obstacle)
 
     def _stop(self, wrong: Wrong, of_gradient: bool, module: Any, inputs: Sequence[Any], serial: int) -> None:
         names = [node.name for node in module.graph.nodes if node.op == "placeholder"]

@@ -1,0 +1,135 @@
+"""--nan follows the data: it stops where such a value matters, and names where that value began."""
+
+import textwrap
+
+import pytest
+from helpers import recording_of, run_source, skip_without
+
+from minrepro.frameworks import framework_named
+
+
+def traced(folder, source):
+    """The recording, or None, and the line that `# here` marks."""
+    source = textwrap.dedent(source).lstrip()
+    skip_without(next(name for name in ("tensorflow", "torch", "jax") if name in source))
+    (folder / "train.py").write_text(source)
+    marked = next((number for number, line in enumerate(source.splitlines(), 1) if "# here" in line), None)
+    return recording_of("train.py", cwd=folder, nan=True), f"train.py:{marked}"
+
+
+def origin(recording):
+    """The op or the kind of source, and its line."""
+    if source := recording.details.source:
+        return source.kind, source.location
+    call = framework_named(recording.framework).calls_of(recording.event(recording.culprit), recording)[0]
+    return call.name.strip("_"), call.location or recording.failure.location
+
+
+LONG_TORCH = """
+    import numpy as np, torch
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(40):
+        late = step == 30
+        x = torch.from_numpy(np.random.rand(8, 4).astype("float32") + {data}){at_data}
+        loss = {loss}{at_loss}
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+"""
+LONG_JAX = """
+    import functools, jax, jax.numpy as jnp, numpy as np
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(w, x):
+        loss, gradient = jax.value_and_grad(lambda w: {loss})(w){at_loss}
+        return w - 1e-3 * gradient, loss
+    w = jnp.ones(4)
+    for step in range(40):
+        late = step == 30
+        w, loss = update(w, np.full(4, {data}, "float32")){at_data}
+"""
+
+
+def long_run(template, data, loss, marked):
+    marks = {f"at_{name}": "  # here" if name == marked else "" for name in ("data", "loss")}
+    return template.format(data=data, loss=loss, **marks)
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (long_run(LONG_TORCH, 0, "(model(x).square().mean() - 1e9 * late).log()", "loss"), "log"),
+        (long_run(LONG_TORCH, 0, "(model(x).square().mean() * (not late)).sqrt()", "loss"), "div"),
+        (long_run(LONG_TORCH, "(np.nan if late else 0)", "model(x).square().mean()", "data"), "data"),
+        (long_run(LONG_JAX, "-1 if late else 1", "jnp.log(w @ x)", "loss"), "log"),
+        (long_run(LONG_JAX, "np.nan if late else 1", "jnp.log(w @ x)", "data"), "data"),
+    ],
+    ids=["torch loss", "torch gradient", "torch data", "jax loss", "jax data"],
+)
+def test_a_late_step_is_looked_at_again(tmp_path, source, expected):
+    recording, line = traced(tmp_path, source)
+    op, location = origin(recording)
+    assert op == expected and recording.scene.turns[-1].turn == 31
+    assert location == line or recording.failure.phase == "backward"
+
+
+FOUND = {
+    "through float8": ("div", """
+        import torch
+        x = torch.zeros(2)
+        scaled = x / x.amax()  # here
+        print(scaled.to(torch.float8_e4m3fn).float() * 2)
+    """),
+    "unwritten": ("unwritten", """
+        import torch
+        torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+        buffer = torch.empty(4)  # here
+        buffer[:3] = 1
+        torch.save({"sum": buffer.sum()}, "state.pt")
+    """),
+    "refused by an op": ("log", """
+        import torch
+        logits = torch.tensor([-1.0, 2.0]).log()  # here
+        torch.distributions.Categorical(logits=logits)
+    """),
+    "the script's own check": ("sqrt", """
+        import jax.numpy as jnp
+        x = jnp.sqrt(jnp.arange(3.0) - 1)  # here
+        if jnp.isnan(x * 2).any():
+            raise ValueError("bad")
+    """),
+    "keras data": ("data", """
+        import keras, numpy as np, tensorflow
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse", jit_compile=False)
+        model.fit(np.array([[1.0], [np.nan]]), np.ones(2), verbose=0)  # here
+    """),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_the_line_where_it_began(tmp_path, name):
+    expected, source = FOUND[name]
+    recording, line = traced(tmp_path, source)
+    assert origin(recording) == (expected, line)
+
+
+@pytest.mark.parametrize("module", ["torch", "jax.numpy"])
+def test_a_cleaned_value_is_no_failure_and_hides_no_other(tmp_path, module):
+    source = f"""
+        import {module} as lib
+        x = lib.arange(2.0)
+        if lib.isnan(x / x).any():
+            print(lib.nan_to_num(x / x).sum().item())
+        dict()["rate"]
+    """
+    skip_without(module.partition(".")[0])
+    assert run_source(tmp_path, source, "--nan", "--no-source").report["failure"]["type"] == "KeyError"
+
+
+def test_data_needs_no_script_and_divergence_is_said(tmp_path):
+    done = run_source(tmp_path, long_run(LONG_TORCH, "np.nan", "model(x).sum()", "data"), "--nan")
+    assert (done.status, done.report["trials"], done.report["cause"]["kind"]) == (1, 0, "usage")
+    assert done.report["incident"]["origins"] == ["it came in with the data, or as a constant, at train.py:7"]
+    recording, _ = traced(tmp_path, long_run(LONG_JAX, 30, "(w @ x) ** 2", "loss"))
+    assert recording.details.losses[-1] > 1e30 > 1e5 > recording.details.losses[0]
