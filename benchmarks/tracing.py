@@ -16,15 +16,15 @@ from subprocess import PIPE
 
 _GROWTH_RUNS = 5
 _DEPTH_TURNS = 100
-_TIMER = """
-import statistics, time
-def seconds():
+_GPU_ROUNDS, _WARM_UP_ROUNDS = 11, 4
+_GPU_TURNS = """
+import sys, time
+for _ in sys.stdin:
     started = time.perf_counter()
     for _ in range(10):
         step()
     wait()
-    return (time.perf_counter() - started) / 10
-print("ms", 1000 * statistics.median([seconds() for _ in range(9)][2:]))
+    print((time.perf_counter() - started) / 10, flush=True)
 """
 _GPU_STEPS = {
     "ResNet-50, batch 64": """
@@ -38,6 +38,8 @@ def step():
     optimizer.step()
 """,
     "jitted Flax step": """
+import os
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 import flax.linen as nn, jax
 model, x = nn.Sequential([layer for _ in range(12) for layer in (nn.Conv(256, (3, 3)), nn.relu)]), jax.numpy.ones((64, 48, 48, 256))
 params = [model.init(jax.random.key(0), x)]
@@ -79,11 +81,13 @@ def _output(folder: str, *arguments: object) -> str:
 
 
 def overhead() -> None:
+    """The processes of one step take short turns on the GPU, each with its own copy of the model."""
+    prefixes = {**_PREFIXES, "--nan": ("-m", "minrepro", "trace", "--nan")}
     for name, source in _GPU_STEPS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "step.py").write_text(source + _TIMER)
-            plain, traced = (float(_output(folder, *prefix, "step.py").split()[-1]) for prefix in _PREFIXES.values())
-        print(f"{name}: {plain:.1f} ms plain, {traced:.1f} ms traced, {traced / plain - 1:+.1%}", flush=True)
+        seconds = _in_turns([[*prefix, "steps.py"] for prefix in prefixes.values()], source + _GPU_TURNS, _GPU_ROUNDS)
+        plain, *others = (1000 * statistics.median(each[_WARM_UP_ROUNDS:]) for each in seconds)
+        traced = (f"{ms:.1f} ms {mode} ({ms / plain - 1:+.1%})" for mode, ms in zip(list(prefixes)[1:], others))
+        print(f"{name}: {plain:.1f} ms plain, {', '.join(traced)}", flush=True)
 
 
 def _long_run(steps: int, layers: int) -> tuple[float, float, float]:
@@ -114,18 +118,24 @@ def _take_turn(process: subprocess.Popen[str]) -> float:
     return float(process.stdout.readline())
 
 
+def _in_turns(commands: list[list[str]], source: str, rounds: int) -> list[tuple[float, ...]]:
+    """Return, for each command that runs `source` as steps.py, the seconds of a step in each of its turns."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        Path(folder, "steps.py").write_text(source)
+        started = (
+            subprocess.Popen([sys.executable, *each], cwd=folder, stdin=PIPE, stdout=PIPE, text=True)
+            for each in commands
+        )
+        processes = [stack.enter_context(process) for process in started]
+        return list(zip(*([_take_turn(process) for process in processes] for _ in range(rounds))))
+
+
 def depth() -> None:
     """A shared host's speed varies twofold within a minute, so the processes take short turns and see the same host."""
     sizes = [(mode, layers) for mode in _PREFIXES for layers in (50, 500)]
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        Path(folder, "steps.py").write_text(_STACK + _STEPS_ON_REQUEST)
-        commands = [[sys.executable, *_PREFIXES[mode], "steps.py", str(layers)] for mode, layers in sizes]
-        processes = [
-            stack.enter_context(subprocess.Popen(command, cwd=folder, stdin=PIPE, stdout=PIPE, text=True))
-            for command in commands
-        ]
-        turns = [[_take_turn(process) for process in processes] for _ in range(_DEPTH_TURNS)]
-    ms = {size: 1000 * statistics.mean(seconds) for size, seconds in zip(sizes, zip(*turns))}
+    commands = [[*_PREFIXES[mode], "steps.py", str(layers)] for mode, layers in sizes]
+    seconds = _in_turns(commands, _STACK + _STEPS_ON_REQUEST, _DEPTH_TURNS)
+    ms = {size: 1000 * statistics.mean(each) for size, each in zip(sizes, seconds)}
     for mode in _PREFIXES:
         shallow, deep = ms[mode, 50], ms[mode, 500]
         print(f"{mode}: {shallow:.1f} ms a step of 50 layers, {deep:.1f} ms of 500, {deep / shallow:.1f} times as long")

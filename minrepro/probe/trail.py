@@ -78,7 +78,7 @@ class _Facts:
         if _is_model(value):
             self.models.setdefault(id(value), expression)
         for name, held in fields_of(value).items() if depth else ():
-            if name in self._names and not _is_code(held):
+            if name in self._names and name.isidentifier() and not _is_code(held):  # a layer may be called `0`
                 yield from self._of_value(f"{expression}.{name}", held, depth - 1)
 
     def of(self, variables: dict[str, Any]) -> dict[str, Fact]:

@@ -23,6 +23,11 @@ def _below(size: int) -> int:
     return next(each for each in (power, aligned, size - 1) if _LEAST_SHARE * size <= each < size)
 
 
+def _is_a_little_smaller(new: Tensor, old: Tensor) -> bool:
+    """A size that stands for several axes is rebuilt in another form, which no cut of the operand gives."""
+    return new.rank == old.rank and all(_LEAST_SHARE * was <= now <= was for was, now in zip(old.shape, new.shape))
+
+
 def _cut(old: Tensor, new: Tensor, framework: Framework) -> str:
     axes = ", ".join(":" if was == now else f":{now}" for was, now in zip(old.shape, new.shape))
     keeps_layout = framework.has_strides and old.strides is None
@@ -50,5 +55,7 @@ def neighbours(program: Program, framework: Framework) -> Iterator[Variant]:
         if smaller is None or smaller.inputs.keys() != program.inputs.keys():
             continue
         pairs = {key: (old, smaller.inputs[key]) for key, old in program.inputs.items() if old.like is None}
+        if not all(_is_a_little_smaller(new, old) for old, new in pairs.values()):
+            continue
         cuts = {key: _cut(old, new, framework) for key, (old, new) in pairs.items() if old.shape != new.shape}
         yield _variant(name, _below(size), smaller, cuts)

@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from helpers import recording_of, run_source, skip_without
+from helpers import FIXTURES, minrepro, python, recording_of, run_source, skip_without
 
 from minrepro.frameworks import framework_named
 
@@ -80,6 +80,12 @@ FOUND = {
         scaled = x / x.amax()  # here
         print(scaled.to(torch.float8_e4m3fn).float() * 2)
     """),
+    "only in the gradient, through an ignored target": ("div", """
+        import torch
+        w = torch.ones(2, 2, requires_grad=True)
+        logits = w * (torch.tensor([[1.0], [0.0]]) / torch.tensor([[1.0], [0.0]]))  # here
+        torch.nn.functional.cross_entropy(logits, torch.tensor([0, -100])).backward()
+    """),
     "unwritten": ("unwritten", """
         import torch
         torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
@@ -133,3 +139,13 @@ def test_data_needs_no_script_and_divergence_is_said(tmp_path):
     assert done.report["incident"]["origins"] == ["it came in with the data, or as a constant, at train.py:7"]
     recording, _ = traced(tmp_path, long_run(LONG_JAX, 30, "(w @ x) ** 2", "loss"))
     assert recording.details.losses[-1] > 1e30 > 1e5 > recording.details.losses[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax", "keras"])
+def test_healthy_training_is_no_failure_and_gives_the_same_numbers(tmp_path, framework):
+    skip_without(framework)
+    script = FIXTURES / "healthy" / f"{framework}_styles.py"
+    done = minrepro("run", "--nan", script, cwd=tmp_path)
+    assert done.report["verdict"] == "no-failure", done.stdout
+    assert done.stdout.startswith(python(script, cwd=tmp_path).stdout)

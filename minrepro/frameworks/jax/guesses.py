@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -277,8 +276,9 @@ def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> It
     if around and not public.shows_less_than_its_primitive(around["call"], [primitive]):
         lifter = Lifter(graph)
         if (whole := lifter.public(around)) and whole.calls:
+            whole = _under(whole, ("grad",), graph) if around.get("of_gradient") else whole
             ids = {name: OF_CALL_AROUND + number for name, number in lifter.input_ids.items()}
-            yield from itertools.islice(_on_values(whole, ids, recording, event, details), 1)
+            yield from _on_values(whole, ids, recording, event, details)
     lifter = Lifter(graph)
     if (program := lifter.jaxpr(graph["jaxprs"][0])).calls:
         yield from _on_values(program, lifter.input_ids, recording, event, details)

@@ -13,6 +13,10 @@ _RUN_WHOLE = ("scan", "while", "cond", "shard_map", "pallas_call", "custom_parti
 _ONLY_PLACE = ("sharding_constraint",)
 
 
+def is_of_a_gradient(equation: Any) -> bool:
+    return "transpose(" in str(equation.source_info.name_stack)
+
+
 class Culprit(NamedTuple):
     """The equation that gave a wrong value, with its operands."""
 
@@ -27,7 +31,11 @@ class Culprit(NamedTuple):
     def inside(self, outer: Any, operands: Sequence[Any]) -> Culprit:
         """Return it as a part of a nested call, if that is a public function."""
         call = call_behind(outer.source_info.traceback)
-        return self._replace(call=call, call_operands=list(operands)) if call else self
+        if call is None:
+            return self
+        if is_of_a_gradient(outer):  # its operands are then what the forward call has saved, and the gradient
+            return self._replace(call={**call, "of_gradient": True}, call_operands=())
+        return self._replace(call=call, call_operands=list(operands))
 
     def graph(self) -> dict[str, Any]:
         """Scalars stay tensors, so that each operand has a value of its own."""

@@ -27,7 +27,7 @@ from ..locations import format_line, user_line
 from ..marks import is_from_a_call
 from ..non_finite import CLOSELY_WATCHED_STEPS, NAN, Losses, Source, finding, stop_at_op, stop_at_source
 from ..protocol import SceneDescription
-from .equations import Culprit, walk, walk_turns
+from .equations import Culprit, is_of_a_gradient, walk, walk_turns
 from .graphs import Graph, describe_array, location_in, open_jaxpr
 
 _MOST_UNCHECKED = 2  # runs; the arguments of each are kept alive
@@ -57,10 +57,6 @@ class _Run(NamedTuple):
     location: str | None
 
 
-def _is_of_a_gradient(equation: Any) -> bool:
-    return "transpose(" in str(equation.source_info.name_stack)
-
-
 def _visit(equation: Any, operands: Sequence[Any], marks: Sequence[Any], outputs: Sequence[Any]) -> Suspect | None:
     made = max(map(level, outputs), default=0)
     if not made:
@@ -73,7 +69,7 @@ def _visit(equation: Any, operands: Sequence[Any], marks: Sequence[Any], outputs
         whole = Suspect(Culprit(equation, list(operands), *finding(equation.primitive.name, made, given)), made)
         constant = Suspect(Source("data", location_in(equation.source_info.traceback)), made)
         suspect = next(inside, whole) if made > given else constant
-    is_in_gradient = _is_of_a_gradient(equation) and not suspect.may_be_a_mask
+    is_in_gradient = is_of_a_gradient(equation) and not suspect.may_be_a_mask
     return suspect._replace(in_gradient=True) if is_in_gradient else suspect
 
 
@@ -97,7 +93,7 @@ def _leave_call(equation: Any, operands: Sequence[Any], marks: Sequence[Any], ma
         mark = mark._replace(origin=mark.origin.inside(equation, operands))
     if is_new:
         mark = _placed(mark, location_in(equation.source_info.traceback))
-    return mark._replace(in_gradient=True) if _is_of_a_gradient(equation) and not mark.may_be_a_mask else mark
+    return mark._replace(in_gradient=True) if is_of_a_gradient(equation) and not mark.may_be_a_mask else mark
 
 
 def _floats(values: Sequence[Any]) -> list[Any]:
@@ -208,7 +204,7 @@ class NonFiniteWatch:
         given = (mark or (now and now[0]) for mark, now in zip(run.given, known))
         marked = [(value, mark or self._as_data(value, run)) for value, mark in zip(run.arguments, given)]
         outputs = walk(run.graph.jaxpr, marked, _visit, leave_call=_leave_call)
-        trains = run.graph.is_a_step and any(map(_is_of_a_gradient, open_jaxpr(run.graph.jaxpr).eqns))
+        trains = run.graph.is_a_step and any(map(is_of_a_gradient, open_jaxpr(run.graph.jaxpr).eqns))
         takes_gradient = run.graph.is_a_step and any(mark and mark.in_gradient for _, mark in marked)
         for result, (_, mark) in zip(run.results, outputs):
             suspect = _placed(mark, run.location) if mark else _unseen(result, run.location)

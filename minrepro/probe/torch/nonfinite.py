@@ -164,6 +164,10 @@ class NonFiniteWatch:
         is_meant = not operands or (level == INFINITE and _has_odd_number([*call[1], *call[2].values()]))
         own = Suspect(level, None, serial, callee.target, given, bool(node))
         suspect = self._inherited(operands, originals, level)
+        if suspect is None and node is not None and level <= given:
+            # What autograd had saved was made inside the forward call, whose own result may have been finite.
+            forward = [tensor for tensors in self._forward_values(node).values() for tensor in tensors]
+            suspect = self._inherited(forward, forward, level)
         if suspect is None and (is_meant or level <= given):
             suspect = Suspect(level, here("data" if is_meant else "unseen"))
         suspect = suspect or own._replace(values={serial: originals, **self._forward_values(node)})
