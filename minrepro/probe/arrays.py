@@ -9,7 +9,7 @@ import numpy as np
 
 from .verdicts import Result, judge_device, nudge_for
 
-_SUMS_PRODUCTS = re.compile(r"conv|dot|matmul", re.IGNORECASE)
+_MAY_OVERFLOW = re.compile(r"conv|dot|mul|sum|prod|mean", re.IGNORECASE)
 
 
 def is_float(value: Any) -> bool:
@@ -30,7 +30,7 @@ def _integer_finding(
     """Integers are not rounded. But what overflows may wrap or saturate, so only what fits the dtype is compared."""
     got, want = np.asarray(got), np.asarray(want)
     wrong = got != want
-    if wrong.any() and _SUMS_PRODUCTS.search(op):
+    if wrong.any() and _MAY_OVERFLOW.search(op):
         wrong &= np.asarray(exactly([np.asarray(value).astype(np.float32) for value in operands])) == want
     message = f"The result of {op} differs from the CPU's in {wrong.sum()} of {wrong.size} elements"
     return (message, {"kind": "cpu", "tolerance": 0.0}) if wrong.any() else None

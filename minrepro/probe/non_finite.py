@@ -37,7 +37,7 @@ class Losses:
     def growth(self) -> list[float]:
         """Return the losses since the lowest, to one digit, if they have grown beyond all measure."""
         losses = list(self._recent)
-        if self._first is None or losses[-1] <= max(_DIVERGED * min(losses), _ABOVE_THE_FIRST * self._first):
+        if self._first is None or losses[-1] < max(*losses, _DIVERGED * min(losses), _ABOVE_THE_FIRST * self._first):
             return []
         since_lowest = losses[losses.index(min(losses)) :]
         return [float(f"{loss:.0e}") for loss in since_lowest] if len(since_lowest) > 2 else []

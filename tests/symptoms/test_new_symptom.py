@@ -25,7 +25,7 @@ class TooLarge(OwnCheck):
     own_message = "too large"
 
     def check_lines(self, writer):
-        return writer.checked_lines(lambda value: f'assert abs({value}).max() < 3, "too large"')
+        return writer.checked_lines(lambda value: f'assert ({value} ** 2).sum() < 9, "too large"')
 """
 
 

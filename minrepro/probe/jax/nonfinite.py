@@ -217,14 +217,19 @@ class NonFiniteWatch:
             self._spoilt[id(result)] = (weakref.ref(result), suspect, run.graph)
         self._spoilt = {key: entry for key, entry in self._spoilt.items() if entry[0]() is not None}
 
-    def take_read(self, array: Any) -> None:
-        """The script prints an array, or makes a number of it. An infinity in a larger array is mostly a mask."""
+    def take_read(self, array: Any, is_printed: bool) -> None:
+        """The script prints an array, or makes a number of it.
+
+        An infinity in a larger array is mostly a mask. Data with gaps goes to numpy and back all the time.
+        """
         if self.is_busy or not (self._unchecked or self._spoilt):
             return
         with self._own_work():
             self._check_runs()
             suspect, _ = self._known(array) or (None, None)
-            if suspect is not None and (level(array) == NAN or not (array.ndim or suspect.may_be_a_mask)):
+            if suspect is None or (array.ndim and isinstance(suspect.origin, Source) and not is_printed):
+                return
+            if level(array) == NAN or not (array.ndim or suspect.may_be_a_mask):
                 self._stop(suspect)
 
     def _take_error(self, error: BaseException) -> None:

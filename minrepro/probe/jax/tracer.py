@@ -40,7 +40,8 @@ from .tracebacks import read_lineage, read_traceback
 
 _MAX_EXECUTABLES = 4096
 _MOST_OPERANDS = 8
-_READS = ("__array__", "__float__", "__format__", "__repr__", "__str__", "__reduce__", "item", "tolist")
+_PRINTS = ("__format__", "__repr__", "__str__", "__reduce__")
+_READS = (*_PRINTS, "__array__", "__float__", "item", "tolist")
 _signature = functools.lru_cache(inspect.signature)
 
 
@@ -276,7 +277,7 @@ class Tracer:
     def read(self, original: Any, array: Any, *args: Any, **kwargs: Any) -> Any:
         """The script takes an array's values to the host."""
         if self.non_finite is not None:
-            self.non_finite.take_read(array)
+            self.non_finite.take_read(array, is_printed=original.__name__ in _PRINTS)
         return original(array, *args, **kwargs)
 
     def note_error(self, error: BaseException, traceback: Any = None) -> None:

@@ -15,6 +15,7 @@ import math
 import re
 import sys
 import threading
+import weakref
 from types import FrameType
 from typing import Any, Callable, Iterator, NamedTuple, Sequence
 
@@ -70,7 +71,7 @@ class LongRun:
         self._may_relax = not recorder.journal.options.get("sync")
         self._trainer = 0  # the thread whose calls are taped
         self._loaded: list[tuple[list[Any], Source]] = []
-        self._spares: dict[int, Any] = {}
+        self._spares: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # by optimizer
         self._before_update: dict[int, Any] = {}
         self._unchecked: _Step | None = None
         self._is_paused = self._is_updating = False
@@ -134,20 +135,16 @@ class LongRun:
         if self.tape is not None:
             with self._unseen(), torch.no_grad():
                 self._check_weights()
-                self._before_update = self._copies(_weights_of(optimizer))
+                self._before_update = self._copies(optimizer)
 
-    def _copies(self, weights: list[Any]) -> dict[int, Any]:
-        """Return a copy of each weight, by its id, if there is room for that."""
-        new = [weight for weight in weights if id(weight) not in self._spares]
-        if new and new[0].is_cuda:
-            free, _ = torch.cuda.mem_get_info(new[0].device)
-            if sum(weight.nbytes for weight in new) > free / _SPARE_SHARE:
-                return {}
-        self._spares.update((id(weight), torch.empty_like(weight)) for weight in new)
-        copies = {id(weight): self._spares[id(weight)] for weight in weights}
-        if copies:
-            torch._foreach_copy_(list(copies.values()), weights)
-        return copies
+    def _copies(self, optimizer: Any) -> dict[int, Any]:
+        """Return a copy of each of its weights, by the weight's id, if there is room for that."""
+        weights, spares = _weights_of(optimizer), self._spares.get(optimizer, [])
+        if [spare.shape for spare in spares] != [weight.shape for weight in weights]:
+            spares = self._spares[optimizer] = list(map(torch.empty_like, weights)) if _have_room(weights) else []
+        if spares:
+            torch._foreach_copy_(spares, weights)
+        return dict(zip(map(id, weights), spares))
 
     def after_update(self, optimizer: Any, *_: object) -> None:
         self._is_updating, self._scaler_checks = False, 0
@@ -186,7 +183,7 @@ class LongRun:
                 if loss.numel() == 1 and math.isfinite(value := loss.item()):
                     self.watch.losses.add(value)
                 elif level_of(loss):
-                    self._stop_for(loss)
+                    self.watch.take_loss(self._made_again(loss))
             if self._scaler_checks > _MOST_SKIPPED_STEPS:
                 self._watch_closely()
 
@@ -208,18 +205,21 @@ class LongRun:
                 is_scaled_gradient = self._scaler_checks and tensor.grad_fn is None
                 if not is_scaled_gradient and level_of(tensor) == NAN:
                     self._check_weights()
-                    self._stop_for(tensor, is_shown=True)
+                    self._show_again(tensor, is_a_number)
 
-    def _stop_for(self, tensor: Any, is_shown: bool = False) -> None:
-        """Find where a tensor of this step was spoilt. A gradient that is only read is left to the next check."""
-        tape = self.tape
-        if tape is None or (is_shown and tensor.grad_fn is None and any(e.callee.is_backward for e in tape.entries)):
-            return
-        self._replayed_scene = SceneDescription(step=self._recorder.steps)
-        again = self._replay(tape, self._loaded, {}, with_gradients=False, wanted=tensor)
-        suspect = self.watch.suspect_of(tensor if again is None else again) or self.watch.suspect_of(tensor)
-        if suspect is not None:
-            self.watch.stop(suspect)
+    def _show_again(self, tensor: Any, is_a_number: bool) -> None:
+        """Judge a tensor with a NaN that the script reads. A gradient is left to the next check of the weights."""
+        entries = self.tape.entries if self.tape else ()
+        may_be_a_gradient = tensor.grad_fn is None and any(entry.callee.is_backward for entry in entries)
+        if not may_be_a_gradient:
+            self.watch.take_shown([self._made_again(tensor)], is_a_number)
+
+    def _made_again(self, tensor: Any) -> Any:
+        """Return a spoilt tensor of this step as the close watch has seen it made, if the tape can do that."""
+        if self.tape is None:
+            return tensor
+        again = self._replay(self.tape, self._loaded, {}, with_gradients=False, wanted=tensor)
+        return again if again is not None and level_of(again) else tensor
 
     def _replay(
         self,
@@ -306,6 +306,12 @@ class LongRun:
         hooks.register_optimizer_step_post_hook(self.after_update)
         for hook in (LongRun.before_update, LongRun.after_update):
             hiding.never_compile(hook)
+
+
+def _have_room(weights: list[Any]) -> bool:
+    on_gpu = [weight for weight in weights if weight.is_cuda]
+    free, _ = torch.cuda.mem_get_info(on_gpu[0].device) if on_gpu else (0, 0)
+    return bool(sum(weight.nbytes for weight in on_gpu) <= free / _SPARE_SHARE)
 
 
 def _weights_of(optimizer: Any) -> list[Any]:

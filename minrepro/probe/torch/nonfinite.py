@@ -64,9 +64,11 @@ def _address(tensor: Any) -> int:
     return int(local_tensor(tensor).untyped_storage()._cdata)
 
 
-def _has_odd_number(values: Sequence[Any]) -> bool:
+def _odd_level(values: Sequence[Any]) -> int:
+    """Return the level of the Python numbers among a call's arguments."""
     numbers = (item for value in values for item in (value if isinstance(value, (tuple, list)) else [value]))
-    return any(isinstance(number, float) and not math.isfinite(number) for number in numbers)
+    odd = [number for number in numbers if isinstance(number, float) and not math.isfinite(number)]
+    return NAN if any(map(math.isnan, odd)) else INFINITE if odd else FINITE
 
 
 def here(kind: Any) -> Source:
@@ -161,7 +163,7 @@ class NonFiniteWatch:
             return
         node = torch._C._current_autograd_node()
         given = max(map(level_of, originals), default=FINITE)
-        is_meant = not operands or (level == INFINITE and _has_odd_number([*call[1], *call[2].values()]))
+        is_meant = not operands or _odd_level([*call[1], *call[2].values()]) == level
         own = Suspect(level, None, serial, callee.target, given, bool(node))
         suspect = self._inherited(operands, originals, level)
         if suspect is None and node is not None and level <= given:
@@ -205,10 +207,16 @@ class NonFiniteWatch:
             self.losses.add(float(local_tensor(loss).detach()))
 
     def take_shown(self, tensors: Sequence[Any], is_a_number: bool = False) -> None:
-        """Stop at a NaN that leaves the framework. A script reads a gradient as a number to skip a step by itself."""
+        """Stop at a NaN that leaves the framework.
+
+        As a number, a script also reads a gradient to skip a step by itself, and data whose gaps it knows of.
+        """
         for tensor in tensors:
             suspect = self.suspect_of(tensor) if level_of(tensor) == NAN else None
-            if suspect is not None and not self._is_scaled(suspect) and not (is_a_number and suspect.in_backward):
+            if suspect is None or self._is_scaled(suspect):
+                continue
+            is_a_gap = suspect.source is not None and suspect.source.kind == "data" and tensor.numel() > 1
+            if not (is_a_number and (suspect.in_backward or is_a_gap)):
                 self.stop(suspect)
 
     def _is_scaled(self, suspect: Suspect) -> bool:
