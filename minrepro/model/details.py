@@ -71,6 +71,7 @@ class WrongGraph(msgspec.Struct, frozen=True, tag="wrong-graph"):
 
     check: Check
     scales: dict[str, float] = {}  # the size of each argument's values, by its position
+    results: tuple[int, ...] = ()  # the positions of those that differ, where that is known
     phase: str | None = None
 
 

@@ -52,6 +52,11 @@ def _in_words(variant: Variant) -> str:
     return variant.name if variant.keeps_result else variant.advice
 
 
+def _is_second_choice(guess: ProgramGuess) -> bool:
+    """Few calls on floats alone take a time that depends on their values, and zeros make the shorter script."""
+    return all(tensor.values.is_random for tensor in guess.program.inputs.values())
+
+
 def _assertion(variant_name: str) -> str:
     message = f"it takes {{slow_s:.2g}} s, and {{fast_s:.2g}} s {variant_name}"
     return f'assert slow_s < {RATIO} * fast_s, f"{message}"'
@@ -101,7 +106,7 @@ class Slow(OwnCheck):
 
     def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
         if isinstance(recording.details, Timings):
-            yield from framework.timed_guesses(recording, recording.details)
+            yield from sorted(framework.timed_guesses(recording, recording.details), key=_is_second_choice)
 
     def forms(self, guess: ProgramGuess, framework: Framework) -> Iterator[ProgramGuess]:
         if guess.program.check is not None:  # it was saved by a run that was stopped

@@ -227,6 +227,13 @@ class Lifter:
         self._inline(jaxpr, (), ())
         return self._program()
 
+    def leading_to(self, jaxpr: dict[str, Any], positions: Sequence[int]) -> Program | None:
+        """Return the fewest calls that compute one of the results at these positions."""
+        results = [value for at, value in enumerate(self._inline(jaxpr, (), ())) if at in positions]
+        parts = (replay.alive(self._calls, [value.name]) for value in results if isinstance(value, Ref))
+        fewest = min(filter(None, parts), key=len, default=None)
+        return self._program().with_calls(fewest) if fewest else None
+
     def jitted(self) -> Program:
         """Return the graph inside its jit, on inputs that lie where the user's did."""
         jaxpr = self._graph["jaxprs"][0]

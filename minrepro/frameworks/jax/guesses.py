@@ -285,15 +285,24 @@ def _wrong_values(recording: Recording, event: Event, details: WrongValue) -> It
 
 
 def _miscompiled(recording: Recording, event: Event, details: WrongGraph) -> Iterator[ProgramGuess]:
-    if graph := recording.graphs.get(event.graph or ""):
-        lifter = Lifter(graph)
-        program = _with_settings(lifter.jaxpr(graph["jaxprs"][0]), recording, event)
+    """Yield what leads to one wrong result, then the whole graph, and then that with its shardings."""
+    graph = recording.graphs.get(event.graph or "")
+    if graph is None:
+        return
+
+    def guesses(lifter: Lifter, program: Program) -> Iterator[ProgramGuess]:
+        program = _with_settings(program, recording, event)
         program = replace(program, settings={name: v for name, v in program.settings.items() if name != "wait"})
-        yield from replay.miscompiled(within(program, "jit"), lifter.input_ids, recording, details)
-        if "in_shardings" in graph or "out_shardings" in graph:
-            lifter = Lifter(graph, as_compiled=True)
-            sharded = replace(_with_settings(lifter.jitted(), recording, event), settings=program.settings)
-            yield from replay.miscompiled(sharded, lifter.input_ids, recording, details)
+        return replay.miscompiled(program, lifter.input_ids, recording, details)
+
+    lifter = Lifter(graph)
+    if part := lifter.leading_to(graph["jaxprs"][0], details.results):
+        yield from guesses(lifter, within(part, "jit"))
+    lifter = Lifter(graph)
+    yield from guesses(lifter, within(lifter.jaxpr(graph["jaxprs"][0]), "jit"))
+    if "in_shardings" in graph or "out_shardings" in graph:
+        lifter = Lifter(graph, as_compiled=True)
+        yield from guesses(lifter, lifter.jitted())
 
 
 def timed(recording: Recording, timings: Timings) -> Iterator[ProgramGuess]:

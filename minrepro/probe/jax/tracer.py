@@ -240,9 +240,13 @@ class Tracer:
 
     def _compare(self, graph: Graph, arguments: Sequence[Any], results: Sequence[Any]) -> None:
         schedule, self._schedule, wrong = self._schedule, None, None  # it runs computations of its own
+        differing: list[int] = []
         obstacle = "it calls back into Python" if uncompiled.has_effects(graph.jaxpr) else None
         try:
             wrong = None if obstacle else uncompiled.find_wrong(graph.jaxpr, arguments, results)
+            if wrong is not None:
+                tolerance = wrong.check.get("tolerance", 0.0)
+                differing = uncompiled.differing_results(graph.jaxpr, arguments, results, tolerance)
         except Exception as error:
             obstacle = f"its ops could not be run one by one ({type(error).__name__})"
         self._schedule = schedule
@@ -254,7 +258,7 @@ class Tracer:
             }
             scales = {index: scale_of(array) for index, array in floats.items()}
             message = f"The result of a compiled graph {wrong.fault}"
-            self.journal.stop_run("miscompiled", serial, message, check=wrong.check, scales=scales)
+            self.journal.stop_run("miscompiled", serial, message, check=wrong.check, scales=scales, results=differing)
         if schedule is not None:
             schedule.count(obstacle, graph.name)
 

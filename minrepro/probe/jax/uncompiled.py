@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..arrays import is_float
-from ..verdicts import Wrong, judge_compiled, nudge_for
+from ..verdicts import Wrong, agree, judge_compiled, nudge_for
 from .equations import bind, walk
 from .graphs import describe_array, open_jaxpr
 
@@ -31,11 +31,14 @@ def has_effects(closed: Any) -> bool:
     return any("callback" in equation.primitive.name for equation in _equations(closed) if equation.outvars)
 
 
+def _real_positions(closed: Any) -> list[int]:
+    forms = (describe_array(variable.aval) for variable in open_jaxpr(closed).outvars)
+    return [position for position, form in enumerate(forms) if form and "complex" not in form["dtype"]]
+
+
 def _floats(closed: Any, values: Sequence[Any]) -> list[Any]:
     """Return the results of a computation that are real numbers. A constant among them may be a Python number."""
-    forms = (describe_array(variable.aval) for variable in open_jaxpr(closed).outvars)
-    real = (value for value, form in zip(values, forms) if form and "complex" not in form["dtype"])
-    return [np.asarray(value).astype(np.float64) for value in real]
+    return [np.asarray(values[position]).astype(np.float64) for position in _real_positions(closed)]
 
 
 def _bind_widened(equation: Any, operands: Sequence[Any]) -> list[Any]:
@@ -59,6 +62,14 @@ def _as(value: Any, dtype: Any) -> Any:
 def _evaluate(closed: Any, arguments: Sequence[Any], binder: Callable[..., list[Any]] = bind) -> list[Any]:
     outputs = walk(closed, [(value, None) for value in arguments], lambda *_: None, binder)
     return _floats(closed, [value for value, _ in outputs])
+
+
+def differing_results(closed: Any, arguments: Sequence[Any], results: Sequence[Any], tolerance: float) -> list[int]:
+    """Return the positions of the results that are not as the uncompiled ones."""
+    positions = _real_positions(closed)
+    pairs = zip(positions, _floats(closed, results), _evaluate(closed, arguments))
+    with np.errstate(all="ignore"):
+        return [position for position, got, want in pairs if not agree([got], [want], tolerance)]
 
 
 def find_wrong(closed: Any, arguments: Sequence[Any], results: Sequence[Any]) -> Wrong | None:
