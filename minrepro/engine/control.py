@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from minrepro.engine.deliver import Wrapping
 from minrepro.engine.oracle import Observation, Oracle
+from minrepro.engine.programs import Programs
 from minrepro.engine.trials import FULL_RUN_S, Trials
 from minrepro.model.program import Program
 from minrepro.model.script import Script
@@ -30,8 +31,11 @@ class ControlScript:
 def controls_of_program(case: Program, oracle: Oracle[Program]) -> Iterator[ControlScript]:
     """Yield the twins under which a Program passes, and then changes to its text."""
     subject = oracle.subject
+    devices = subject.other_devices(case) if isinstance(subject, Programs) else []
+    # A script that compares a device with the CPU would there compare the CPU with itself.
+    trivial = {each.name for each in devices if each not in oracle.symptom.second_opinions(devices)}
     for name, twin in subject.twins(case).items():
-        if oracle.observation(twin(case)).passed:
+        if name not in trivial and oracle.observation(twin(case)).passed:
             yield ControlScript(name, subject.present(twin(case)))
     if not oracle.symptom.has_plain_call or case.world_size:
         return

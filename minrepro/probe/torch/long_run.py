@@ -133,9 +133,10 @@ class LongRun:
     def before_update(self, optimizer: Any, *_: object) -> None:
         self._is_updating = True
         if self.tape is not None:
-            with self._unseen(), torch.no_grad():
+            with self._unseen():
                 self._check_weights()
-                self._before_update = self._copies(optimizer)
+                with torch.no_grad(), torch._C.DisableTorchFunction():
+                    self._before_update = self._copies(optimizer)
 
     def _copies(self, optimizer: Any) -> dict[int, Any]:
         """Return a copy of each of its weights, by the weight's id, if there is room for that."""
@@ -148,16 +149,13 @@ class LongRun:
 
     def after_update(self, optimizer: Any, *_: object) -> None:
         self._is_updating, self._scaler_checks = False, 0
-        with self._unseen(), torch.no_grad():
+        with self._unseen(), torch.no_grad(), torch._C.DisableTorchFunction():
             weights = _weights_of(optimizer)
             self._may_relax &= all(type(weight) is torch.nn.Parameter and not weight.is_sparse for weight in weights)
             if not self._may_relax or self._recorder.steps < CLOSELY_WATCHED_STEPS or not weights:
                 return
             if self.tape is not None:
-                norms = torch._foreach_norm(weights, math.inf)
-                norm = torch.stack(
-                    [each if each.device == norms[0].device else each.to(norms[0]) for each in norms]
-                ).max()
+                norm = _largest_magnitude(weights)
                 scene = SceneDescription(step=self._recorder.steps - 1, turns=loops.turns_here(sys._getframe()))
                 self._unchecked = _Step(self.tape, self._loaded, self._before_update, norm, here("optimizer"), scene)
             self.tape, self._loaded, self._trainer = Tape(), [], threading.get_ident()
@@ -306,6 +304,13 @@ class LongRun:
         hooks.register_optimizer_step_post_hook(self.after_update)
         for hook in (LongRun.before_update, LongRun.after_update):
             hiding.never_compile(hook)
+
+
+def _largest_magnitude(weights: list[Any]) -> Any:
+    """Return it as a tensor on their device, which is NaN if any of them holds one."""
+    norms = torch._foreach_norm(weights, math.inf)
+    device = norms[0].device
+    return torch.stack([norm if norm.device == device else norm.to(device) for norm in norms]).max()
 
 
 def _have_room(weights: list[Any]) -> bool:

@@ -21,6 +21,36 @@ from .hiding import from_its_caller
 
 _C = torch._C
 _is_compiling = torch.compiler.is_compiling
+_Tensor = _C.TensorBase
+_GRADIENT = _Tensor.grad.__get__
+_ATTRIBUTES = (
+    "shape",
+    "dtype",
+    "device",
+    "layout",
+    "ndim",
+    "requires_grad",
+    "grad_fn",
+    "is_leaf",
+    "is_cuda",
+    "is_sparse",
+)
+_METHODS = ("dim", "size", "numel", "stride", "is_floating_point", "is_complex", "is_contiguous")
+_SILENT = frozenset(
+    (
+        _Tensor.grad.__set__,
+        torch.is_complex,
+        *(getattr(_Tensor, name).__get__ for name in _ATTRIBUTES),
+        *(getattr(_Tensor, name) for name in _METHODS),
+    )
+)
+
+
+def _is_silent(function: Any, args: Sequence[Any]) -> bool:
+    """Return whether this is a question that is never recorded and never warns. They are most of a step's calls."""
+    if type(function).__hash__ is None:
+        return False
+    return function in _SILENT or (function == _GRADIENT and args[0].is_leaf)
 
 
 class PublicCalls(TorchFunctionMode):
@@ -37,6 +67,8 @@ class PublicCalls(TorchFunctionMode):
         if _is_compiling():
             return function(*args, **kwargs)
         try:
+            if _is_silent(function, args):
+                return function(*args, **kwargs)
             work = from_its_caller(sys._getframe().f_back, function, args, kwargs)
             callee = self.tracer.callee(function)
             if callee is not None:
