@@ -175,6 +175,8 @@ class _Runs:
         run = self._job.watch(_Watch(session, journal))
         self._seconds = run.seconds
         session.folder.redactor.learn(own_variables(run))
+        if (journal / layout.STOP).exists():
+            session.progress.notice("The script was stopped here, since the check had seen enough.")
         for fault in _tracer_faults(run):
             session.progress.notice(f"The tracer met a problem, and the script went on: {fault}")
         blames = find_blames(run, session.options.match)

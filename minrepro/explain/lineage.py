@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from minrepro.frameworks.base import Framework
@@ -19,6 +19,7 @@ _MOVES_VALUES = re.compile(
     r"|unbind|chunk|split|getitem|narrow|select|(strided)?slice|stack|pack|(con)?cat(v2|enate)?"
     r"|convert_element_type|broadcast_in_dim"
 )
+_READS_DATA = re.compile(r"IteratorGetNext|OptionalGetValue")
 _MOST_STEPS = 2000
 
 
@@ -45,17 +46,20 @@ class Node:
         """Where it comes from, to complete "comes from ..."."""
         if self.weight:
             return self.weight
-        return " at ".join(filter(None, (self.op, self.location))) or None
+        op = "the data set" if _READS_DATA.match(self.op or "") else self.op
+        return " at ".join(filter(None, (op, self.location))) or None
 
 
 def first_with(node: Node, has_it: Callable[[Node], bool]) -> Node:
     """Return the earliest tensor from which a property has been handed on to this one. A weight is the last resort."""
     for _ in range(_MOST_STEPS):
         carriers = [parent for parent in node.parents if has_it(parent)]
-        computed = [parent for parent in carriers if not parent.weight]
-        if not carriers or not (computed or carriers)[0].source:
+        if not carriers:
             break
-        node = (computed or carriers)[0]
+        carrier = next((parent for parent in carriers if not parent.weight), carriers[0])
+        if not carrier.source:  # it was made before the recorded calls, or outside the traced function
+            return replace(node, op=f"an input of {node.op}")
+        node = carrier
     return node
 
 

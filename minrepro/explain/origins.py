@@ -20,8 +20,7 @@ _PROPERTIES = ("shape", "dtype", "device", "strides")
 
 
 def _sentence(role: str, what: str, origin: Node) -> Iterator[str]:
-    if origin.source:
-        yield f"{role} got {what} from {origin.source}"
+    yield f"{role} got {what} from {origin.source}" if origin.source else f"{role} had {what} before any recorded op"
 
 
 def of_dtypes(operands: Operands, message: str) -> Iterator[str]:
@@ -30,9 +29,11 @@ def of_dtypes(operands: Operands, message: str) -> Iterator[str]:
     counts = Counter(node.tensor.dtype for node in floats.values())
     if len(counts) < 2 or not _ABOUT_TYPES.search(message):
         return
+    rarest = [dtype for dtype, count in counts.items() if count == min(counts.values())]
+    suspected = ["float64"] if "float64" in rarest else rarest  # that is numpy's default, and seldom meant
     for role, node in floats.items():
         dtype = node.tensor.dtype
-        if counts[dtype] == min(counts.values()) and not node.weight:
+        if dtype in suspected and not node.weight:
             origin = first_with(node, lambda each: each.tensor.dtype == dtype and not each.weight)  # noqa: B023
             yield from _sentence(role, f"its dtype {dtype}", origin)
 

@@ -87,6 +87,21 @@ def test_a_size_is_followed_to_its_reshape(tmp_path, framework):
     assert "got its size 108 from" in found.origins[0] and found.origins[0].endswith(line)
 
 
+def test_an_op_that_only_hands_a_size_on_is_not_blamed_for_it(tmp_path):
+    skip_without("jax")
+    source = """
+        import jax, jax.numpy as jnp
+        @jax.jit
+        def forward(x, y):
+            h = jnp.tanh(x)  # here
+            return h + y
+        forward(jnp.ones((4, 3)), jnp.ones((32, 3)))
+    """
+    found, line = incident(tmp_path, source)
+    assert found.origins[0].endswith(f"got its size 4 from an input of tanh at {line}")
+    assert found.origins[1].endswith("had its size 32 before any recorded op")
+
+
 def test_a_keras_failure_is_counted_in_epochs_and_batches(tmp_path):
     skip_without("tensorflow")
     source = """
@@ -148,7 +163,7 @@ def test_a_loaders_error_names_the_sample(tmp_path):
     source = """
         import torch
         images = [torch.ones(1 if i == 13 else 3, 4) for i in range(16)]
-        for batch in torch.utils.data.DataLoader(images, 4, num_workers=1):
+        for batch in torch.utils.data.DataLoader(torch.utils.data.Subset(images, range(4, 16)), 4, num_workers=1):
             pass
     """
     found, _ = incident(tmp_path, source)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 from collections import Counter
-from typing import Any
+from typing import Any, Mapping
 
 import torch
 
@@ -26,13 +26,21 @@ def _odd_sample(batch: Any, indices: Any) -> dict[str, Any]:
     return {"index": index if type(index) is int else None, "shape": shapes[position], "usual": usual}
 
 
+def _own_indices(fetching: Mapping[str, Any]) -> Any:
+    """Return the batch's indices in the user's own data set, which `random_split` has put behind others."""
+    indices, samples = fetching.get("possibly_batched_index"), getattr(fetching.get("self"), "dataset", None)
+    while type(samples) is torch.utils.data.Subset and isinstance(indices, list):
+        indices, samples = [int(samples.indices[index]) for index in indices], samples.dataset
+    return indices
+
+
 def details_of_error() -> dict[str, Any]:
     """Return what the stack of a failing call says about a loader, as fields of the error's details."""
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     collating = next((frame for frame in frames if frame.f_code.co_filename.endswith(_COLLATE)), None)
     fetching = [frame.f_locals for frame in frames if frame.f_code.co_filename.endswith(_FETCH)]
     if collating is not None:
-        indices = fetching[-1].get("possibly_batched_index") if fetching else None
+        indices = _own_indices(fetching[-1]) if fetching else None
         with torch._C.DisableTorchFunction():
             return {"is_batching": True, "sample": _odd_sample(collating.f_locals.get("batch"), indices) or None}
     index = fetching[0].get("idx") if fetching else None
