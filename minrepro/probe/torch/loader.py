@@ -28,7 +28,8 @@ def _odd_sample(batch: Any, indices: Any) -> dict[str, Any]:
 
 def _own_indices(fetching: Mapping[str, Any]) -> Any:
     """Return the batch's indices in the user's own data set, which `random_split` has put behind others."""
-    indices, samples = fetching.get("possibly_batched_index"), getattr(fetching.get("self"), "dataset", None)
+    indices = fetching.get("possibly_batched_index")
+    samples: Any = getattr(fetching.get("self"), "dataset", None)
     while type(samples) is torch.utils.data.Subset and isinstance(indices, list):
         indices, samples = [int(samples.indices[index]) for index in indices], samples.dataset
     return indices
