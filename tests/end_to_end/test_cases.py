@@ -23,6 +23,7 @@ STATEMENTS = {
     "jax_oom_diag": ["float32[3000000, 3000000]", "at train.py:35: quadratic in 3,000,000"],
     "torch_slow_codebook": ["the same call in float32", "matmul at train.py:17 takes about"],
     "torch_video_depthwise_slow": ["the same call on contiguous operands"],
+    "jax_nowcast": ['"location": "train.py:39"'],
     "jax_slow_scanned_blocks": ["with the loop unrolled"],
     "torch_ranks_ragged_gather": ["rank 1: all_gather(2 × float32[9, 24], float32[9, 24]) at train.py:27"],
     "torch_hang_uneven_shards": ["all_reduce of the gradients at train.py:43; rank 1: barrier() at train.py:49"],

@@ -43,6 +43,14 @@ DTYPES = {
         for i, batch in enumerate(jnp.ones((9, 2, 1, 4), "bfloat16"), 1):
             step(jnp.ones((1, 1, 3), "bfloat16"), batch, i == 3)
     """,
+    "tensorflow": """
+        import keras, tensorflow as tf
+        layer = keras.layers.Dense(4, dtype="bfloat16")
+        for step in range(4):
+            x = layer(tf.ones((2, 4)))
+            h = tf.nn.relu(tf.cast(x, "float32")) if step == 2 else x  # here
+            tf.add_n([h * 2, x, x])
+    """,
 }
 
 

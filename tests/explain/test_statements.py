@@ -32,3 +32,12 @@ def test_an_error_in_a_fallback_is_the_failure_unless_the_handler_gives_up(tmp_p
     assert run_source(tmp_path, source, "--no-source").report["failure"]["type"] == "NameError"
     (tmp_path / "train.py").write_text(source + "    raise\n")
     assert recording_of("train.py", cwd=tmp_path).failure.type == "RuntimeError"
+
+
+def test_only_the_change_that_matters_is_named(tmp_path):
+    source = """
+        import torch
+        for batch, width in (8, 9), (5, 2):
+            torch.nn.functional.conv1d(torch.ones(batch, 2, width), torch.ones(4, 2, 3))
+    """
+    assert run_source(tmp_path, source).report["incident"]["changed"] == ["length was 9, and is now 2"]

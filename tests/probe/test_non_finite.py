@@ -104,6 +104,12 @@ FOUND = {
         if jnp.isnan(x * 2).any():
             raise ValueError("bad")
     """),
+    "keras, printed": ("Log", """
+        import keras, tensorflow as tf
+        x = keras.layers.Dense(2, kernel_initializer="ones")(-tf.ones((1, 2)))
+        cleaned = tf.where(x > 0, tf.sqrt(x), 0.0)
+        print(tf.math.log(x + cleaned))  # here
+    """),
     "keras data": ("data", """
         import keras, numpy as np, tensorflow
         model = keras.Sequential([keras.layers.Dense(1)])

@@ -7,7 +7,7 @@ function that was called. Reading them after the fact costs a healthy run nothin
 from __future__ import annotations
 
 from types import CodeType, FrameType, TracebackType
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from jax._src import core
 
@@ -54,6 +54,27 @@ def _locate(graph: dict[str, Any], equation: Any) -> None:
             call.setdefault("location", location_in(equation.source_info.traceback))
 
 
+def _equations_in(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for equation in graph["equations"]:
+        yield equation
+        for value in equation["params"].values():
+            if isinstance(value, dict) and "jaxpr" in value:
+                yield from _equations_in(value["jaxpr"])
+
+
+def _locate_by_likeness(graphs: Sequence[dict[str, Any]]) -> None:
+    """Give a call without a line that of the equations like it in the graphs around it, if they all have one."""
+
+    def form(equation: dict[str, Any]) -> tuple[Any, ...]:
+        return (equation["primitive"], *(atom["array"] for atom in equation["in"]))
+
+    for call in graphs[0]["equations"][:1] if graphs else ():
+        alike = (each for graph in graphs[1:] for each in _equations_in(graph) if form(each) == form(call))
+        lines = {each.get("location") for each in alike} - {None}
+        if not call.get("location") and len(lines) == 1:
+            call["location"] = lines.pop()
+
+
 def _refusing_frames(traceback: TracebackType | None) -> list[FrameType]:
     """Return JAX's frames below its last caller."""
     frames = [frame for frame, _ in frames_of(traceback)]
@@ -95,6 +116,7 @@ def read_traceback(traceback: TracebackType | None) -> dict[str, Any] | None:
             if id(jaxpr) not in seen and len(graphs) < _MAX_GRAPHS:
                 seen.add(id(jaxpr))
                 graphs.append(encoder.jaxpr(jaxpr))
+    _locate_by_likeness(graphs)
     return {
         "jaxprs": graphs,
         # A transform of a jitted function fails outside that function's frame.

@@ -1,0 +1,52 @@
+"""--compare eager in JAX looks at the whole step, and says so where it cannot."""
+
+import pytest
+from helpers import run_source, skip_without
+
+EAGER = ("--compare", "eager", "--no-source")
+FOUR_DEVICES = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}
+
+
+@pytest.fixture(autouse=True)
+def _jax():
+    skip_without("jax")
+
+
+def test_a_sharded_step_with_a_constant_result_is_compared(tmp_path):
+    source = """
+        import jax, jax.numpy as jnp, numpy as np
+        mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), "x"), jax.sharding.PartitionSpec("x")
+        rows = jax.sharding.NamedSharding(mesh, spec)
+        total = jax.shard_map(lambda x: x + jax.lax.psum(x, "x"), mesh=mesh, in_specs=spec, out_specs=spec)
+        step = jax.jit(lambda x: (3, total(jax.lax.with_sharding_constraint(jnp.roll(x, 1), rows)), x.sum()))
+        step(jax.device_put(np.arange(8.0), rows))
+    """
+    done = run_source(tmp_path, source, *EAGER, env=FOUR_DEVICES)
+    assert done.report["verdict"] == "no-failure" and "agreed in 1 run" in done.notes(), done.stdout
+
+
+def test_integers_that_are_off_by_one_count(tmp_path):
+    source = """
+        import jax, jax.numpy as jnp
+        from jax.extend.core import Primitive
+        from jax.interpreters import mlir
+        shift = Primitive("shift")
+        shift.def_impl(lambda x: x)
+        shift.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(shift, mlir.lower_fun(lambda x: x + 1, multiple_results=False))
+        jax.jit(lambda x: shift.bind(x) * 1000 + 10**6)(jnp.arange(4))
+    """
+    assert "in 4 integers" in run_source(tmp_path, source, *EAGER).report["failure"]["message"]
+
+
+def test_a_graph_that_cannot_be_run_again_makes_the_verdict_inconclusive(tmp_path):
+    source = """
+        import jax, numpy as np
+        @jax.jit
+        def step(x):
+            return jax.pure_callback(np.sin, x, x) * 2
+        step(np.ones(3, "float32"))
+    """
+    done = run_source(tmp_path, source, *EAGER)
+    assert (done.status, done.report["verdict"]) == (1, "inconclusive")
+    assert "step" in done.notes() and "calls back into Python" in done.notes()
