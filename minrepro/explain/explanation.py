@@ -93,8 +93,9 @@ class Explainer:
         if own is None:
             return None
         cause, ways = own
-        # Such a run ends on the symptom's assertion only once the changed call has passed.
-        passing = [Observation(False, True, outcome.summary) for outcome in outcomes if symptom.shown_by(outcome)]
+        # A script that holds a reference ends on its assertion only once that reference has passed.
+        sound = (each for each in outcomes if (symptom.shown_by(each) if symptom.holds_a_reference else each.passed))
+        passing = [Observation(False, True, outcome.summary) for outcome in sound]
         workarounds = (earned.workaround(way, passing) for way in ways)
         return Explanation(earned.cause(cause, passing), workarounds=tuple(filter(None, workarounds)))
 

@@ -181,6 +181,10 @@ class Framework(Rules, abc.ABC):
         """Say whether a process with these variables takes most of the GPU's memory at its first op."""
         return False
 
+    def with_new_memory_filled(self, program: Program) -> Program | None:
+        """Return the program with the setting `FILLS_NEW_MEMORY`, if the framework can do that."""
+        return None
+
     def with_memory_limits(self, program: Program) -> Program:
         """Return the program with the user's own limits on device memory. Trials keep to them, so a script must."""
         if not program.on_gpu or not self.preallocates({}):

@@ -14,6 +14,7 @@ from minrepro.model.literals import Ref, Value, leaves, map_leaves, require_dott
 from minrepro.model.tensor import Tensor
 
 MAX_WORLD_SIZE = 8  # each rank is a process
+FILLS_NEW_MEMORY = "fills_new_memory"  # a setting, with which output that an op leaves unwritten is always NaN
 
 
 @dataclass(frozen=True)

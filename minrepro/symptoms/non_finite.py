@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from minrepro.frameworks.base import Framework
+from minrepro.frameworks.base import Framework, ProgramGuess
 from minrepro.frameworks.writer import Writer
 from minrepro.model.details import Source, WrongValue
-from minrepro.model.program import Arg, Program
+from minrepro.model.program import FILLS_NEW_MEMORY, Arg, Program
 from minrepro.model.recording import Recording
-from minrepro.model.report import Cause, CauseKind, Incident, Note, Report
+from minrepro.model.report import Avoidance, Cause, CauseKind, Incident, Note, Report
 from minrepro.model.tensor import Tensor, Values
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms import in_source
 from minrepro.symptoms.opinions import UNKNOWN, Opinions
 from minrepro.symptoms.own_check import OwnCheck
+from minrepro.trials.outcome import Outcome
 
 # Ops whose true derivative is infinite somewhere, or overflows. All devices share the formula of any other gradient,
 # so their agreeing does not show it to be right.
@@ -95,6 +96,23 @@ class NonFinite(OwnCheck):
     @classmethod
     def probe_options(cls, value: Any) -> ProbeOptions:
         return {"nan": True}
+
+    def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:
+        """Yield the op, and last of all with NaN in new memory. It may have left its output as it found it."""
+        guesses = list(super().guesses(recording, framework))
+        yield from guesses
+        for guess in guesses[:1]:
+            if filled := framework.with_new_memory_filled(guess.program):
+                yield replace(guess, description=f"{guess.description}, with NaN in new memory", program=filled)
+
+    def own_explanation(
+        self, first: Program, framework: Framework, run: Callable[[Program], Outcome]
+    ) -> tuple[Cause, tuple[Avoidance, ...]] | None:
+        settings = {name: value for name, value in first.settings.items() if name != FILLS_NEW_MEMORY}
+        if settings == first.settings or not run(replace(first, settings=settings)).passed:
+            return None
+        text = "The op leaves part of its output unwritten. It is finite unless new memory happens to hold a NaN."
+        return Cause("library", text), ()
 
     def is_settled_by(self, recording: Recording) -> bool:
         source = _source_in(recording)

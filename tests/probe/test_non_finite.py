@@ -155,3 +155,10 @@ def test_healthy_training_is_no_failure_and_gives_the_same_numbers(tmp_path, fra
     done = minrepro("run", "--nan", script, cwd=tmp_path)
     assert done.report["verdict"] == "no-failure", done.stdout
     assert done.stdout.startswith(python(script, cwd=tmp_path).stdout)
+
+
+def test_output_that_an_op_leaves_unwritten_is_named(tmp_path):
+    source = "import os, torch\nos.environ['STALE_MEMORY'] = '1'\nprint(torch.ones(4).flip(0))"
+    done = run_source(tmp_path, source, "--nan", env={"PYTHONPATH": str(FIXTURES / "lazy_kernel")})
+    assert "fills new memory with NaN" in done.code and "flip" in done.code
+    assert done.report["cause"]["kind"] == "library" and "unwritten" in done.report["cause"]["text"]

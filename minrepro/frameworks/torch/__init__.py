@@ -34,7 +34,7 @@ from minrepro.frameworks.usage_rules import UsageRule
 from minrepro.model.coarsening import Coarsening
 from minrepro.model.details import Timings, WrongGraph, WrongValue
 from minrepro.model.literals import Ref
-from minrepro.model.program import Arg, Call, Program, Region
+from minrepro.model.program import FILLS_NEW_MEMORY, Arg, Call, Program, Region
 from minrepro.model.recording import Event, Recording
 from minrepro.model.script import Script
 from minrepro.model.size_parameters import SizeParameters
@@ -106,6 +106,9 @@ class Torch(Framework):
 
     def smaller_code(self, program: Program, index: int) -> Iterator[Program]:
         return kernels.smaller_kernels(program, index) if kernels.is_launch(program.calls[index]) else iter(())
+
+    def with_new_memory_filled(self, program: Program) -> Program | None:
+        return replace(program, settings={**program.settings, FILLS_NEW_MEMORY: True})
 
     def writes_in_place(self, call: Call) -> bool:
         return calls.writes_in_place(call)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from minrepro.frameworks.families import family_of
 from minrepro.model.literals import Value
-from minrepro.model.program import Program
+from minrepro.model.program import FILLS_NEW_MEMORY, Program
 
 _CUDNN = ("enabled", "benchmark", "benchmark_limit", "deterministic", "allow_tf32")
 _LINES = {
@@ -25,6 +25,7 @@ _LINES = {
     "blas": "torch.backends.cuda.preferred_blas_library({})",
     "linalg": "torch.backends.cuda.preferred_linalg_library({})",
     "deterministic": "torch.use_deterministic_algorithms({})",
+    FILLS_NEW_MEMORY: "torch.use_deterministic_algorithms({}, warn_only=True)  # this fills new memory with NaN",
     "anomaly": "torch.autograd.set_detect_anomaly({})",
     "threads": "torch.set_num_threads({})",
 }
