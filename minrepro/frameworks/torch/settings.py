@@ -25,6 +25,7 @@ _LINES = {
     "blas": "torch.backends.cuda.preferred_blas_library({})",
     "linalg": "torch.backends.cuda.preferred_linalg_library({})",
     "deterministic": "torch.use_deterministic_algorithms({})",
+    "deterministic_where_possible": "torch.use_deterministic_algorithms({}, warn_only=True)",
     FILLS_NEW_MEMORY: "torch.use_deterministic_algorithms({}, warn_only=True)  # this fills new memory with NaN",
     "anomaly": "torch.autograd.set_detect_anomaly({})",
     "threads": "torch.set_num_threads({})",

@@ -51,6 +51,10 @@ def _accessors() -> dict[str, tuple[Callable[[], Any], Callable[..., Any]]]:
             lambda: _C._get_deterministic_algorithms() and not _C._get_deterministic_algorithms_warn_only(),
             _C._set_deterministic_algorithms,
         ),
+        "deterministic_where_possible": (
+            lambda: _C._get_deterministic_algorithms() and _C._get_deterministic_algorithms_warn_only(),
+            _C._set_deterministic_algorithms,
+        ),
         "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
