@@ -32,6 +32,12 @@ STATEMENTS = {
     "tensorflow_wavenet": ["TF_ENABLE_ONEDNN_OPTS=1"],
 }
 QUICK = ("torch_gan", "jax_nowcast")  # run by default. TensorFlow's take over a minute each
+WITH_A_CONDITION = (
+    *QUICK,
+    "torch_last_batch",
+    "torch_streetseg",
+    "tensorflow_autoencoder",
+)  # it takes hundreds of trials
 
 
 def marks_of(path):
@@ -84,7 +90,8 @@ def test_case(folder, tmp_path):
     skip_without(case["framework"])
     work = shutil.copytree(folder, tmp_path / "work", ignore=shutil.ignore_patterns("best.py", "case.json"))
     arguments = *case.get("options", []), "train.py", *case["args"]
-    done = minrepro("run", *arguments, cwd=work, env=case.get("env"), condition=True)
+    wants_condition = folder.name in WITH_A_CONDITION or folder.parent.name == "gpu"
+    done = minrepro("run", *arguments, cwd=work, env=case.get("env"), condition=wants_condition)
     if done.status != 0 and not shows_here(folder, work, case):
         pytest.skip("this machine does not show the bug")
 

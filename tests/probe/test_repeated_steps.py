@@ -103,4 +103,4 @@ def test_a_new_result_is_not_taken_for_a_skipped_one_whose_memory_it_got(device,
             torch.dot(wide.exp(), wide.tanh())
     """
     origins = run_source(tmp_path, training(device, body)).report["incident"]["origins"]
-    assert [origin.split()[4] for origin in origins] == ["exp", "tanh"]
+    assert [origin.split()[3] for origin in origins] == ["exp", "tanh"]

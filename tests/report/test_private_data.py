@@ -72,8 +72,8 @@ SCRIPTS = {
 }
 
 
-def shared_texts(script, folder):
-    done = minrepro("run", script, cwd=folder, condition=True)
+def shared_texts(script, folder, condition=True):
+    done = minrepro("run", script, cwd=folder, condition=condition)
     assert done.report["verdict"] == "reproduced", done.stderr
     minrepro("trace", script, out="crash.minrepro", cwd=folder)
     with zipfile.ZipFile(folder / "crash.minrepro") as recording:
@@ -86,7 +86,7 @@ def shared_texts(script, folder):
 )
 def test_planted_values_are_in_no_shareable_file(framework, tmp_path):
     (tmp_path / "train.py").write_text(START + textwrap.dedent(SCRIPTS[framework]))
-    text = "\n".join(shared_texts("train.py", tmp_path))
+    text = "\n".join(shared_texts("train.py", tmp_path, condition=framework == "torch"))
     # An offset into the table is twice its index.
     numbers = {int(found) for found in re.findall(r"(?<![\d.])(?:7[1-4]|14\d)\d{3}(?!\d)", text)}
     numbers = {number if number < 80_000 else number // 2 for number in numbers}
@@ -163,7 +163,8 @@ def marks_in(path):
 def test_marked_scalars_strings_paths_and_messages_are_in_no_shareable_file(name, tmp_path):
     ending, is_reproducible = ENDINGS[name]
     (tmp_path / "train.py").write_text(MARKED + textwrap.dedent(SCALARS[name.partition(":")[0]]) + ending)
-    done = minrepro("run", "--no-source", "train.py", cwd=tmp_path, condition=True)  # the marks are part of its code
+    # The marks are part of its code. All frameworks share the code that words a condition.
+    done = minrepro("run", "--no-source", "train.py", cwd=tmp_path, condition=name.startswith("torch"))
     assert re.search(MARKS, done.stdout + done.stderr) and "failure" in done.report
     recorded = minrepro("trace", "train.py", out="crash.minrepro", cwd=tmp_path).out
     for path in filter(Path.exists, [*done.out.iterdir(), recorded]):
