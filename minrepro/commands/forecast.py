@@ -68,6 +68,13 @@ def _failures_of(process: Process) -> list[Failure] | None:
     return None
 
 
+def _framework_in_use(process: Process) -> str:
+    """Return the framework of the last call. One that is only imported, as JAX is by TensorFlow, needs no trials."""
+    imported = process.description["frameworks"]
+    by_call = process.records.frameworks if len(imported) > 1 else {}
+    return by_call[max(by_call)] if by_call else imported[-1]
+
+
 def _has_room_while_exiting(process: Process, workers: int, session: Session) -> bool:
     """Say whether the job is over with this process, and the memory that workers take can matter to no one."""
     try:
@@ -133,7 +140,7 @@ class JobForecast:
         if failures is None:
             return None
         description = process.description
-        framework = framework_named(description["frameworks"][-1])
+        framework = framework_named(_framework_in_use(process))
         on_gpu = "gpu" in description["environment"]
         symptoms = [symptom_of(failure) for failure in failures]
         hints = [after_failure(framework, symptom, description["env"], on_gpu, has_room=on_gpu) for symptom in symptoms]

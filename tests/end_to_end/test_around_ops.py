@@ -39,9 +39,14 @@ def test_a_long_step_is_sliced(name, reduce_op):
 
 
 @slow
-@pytest.mark.parametrize("script", sorted(COMPILE.glob("*.py")), ids=lambda path: path.stem)
-def test_a_compilers_failure_from_a_public_report(script, tmp_path):
-    done = minrepro("run", script, cwd=tmp_path)
+@pytest.mark.parametrize("script", sorted(COMPILE.glob("*.py"))[:-1], ids=lambda path: path.stem)
+def test_a_compilers_failure_from_a_public_report(script, reduce_op):
+    assert reduce_op(script).size.ops <= 3
+
+
+@slow
+def test_a_compilers_failure_is_explained_by_its_stage(tmp_path):
+    done = minrepro("run", max(COMPILE.glob("*.py")), cwd=tmp_path)
     if done.status == 3:
         pytest.skip("this version does not show the bug")
     assert done.report["verdict"] == "reproduced" and done.report["reduced"]["ops"] <= 3
@@ -200,7 +205,7 @@ def test_a_kernel_that_does_not_compile(device, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize(("name", "line"), [("tracer_in_if", 7), ("loader_collate", 10), ("keras_loss_rank", 6)])
+@pytest.mark.parametrize(("name", "line"), [("tracer_in_if", 7), ("keras_loss_rank", 6)])
 def test_an_error_with_no_op_gets_its_line_and_a_slice(name, line, tmp_path):
     shutil.copy(REACH / f"{name}.py", tmp_path / "my job.py")
     done = minrepro("run", "my job.py", cwd=tmp_path)

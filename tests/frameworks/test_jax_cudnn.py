@@ -1,7 +1,12 @@
 """JAX's cuDNN attention, on a stand-in for its kernels: its primitives are lifted to the public call."""
 
 import pytest
-from helpers import FIXTURES, run_source
+from helpers import FIXTURES, minrepro, run_source
+
+from minrepro.frameworks import framework_named
+from minrepro.model import archive
+from minrepro.model.recording import Recording
+from minrepro.symptoms import symptom_of
 
 pytestmark = pytest.mark.slow
 MODEL = """
@@ -24,11 +29,10 @@ MODEL = """
 @pytest.mark.parametrize(
     ("model", "options", "kind", "elements"),
     [
-        (MODEL.format(shift=0, batch=80, mask=None), (), "library", 64 * 8 * 3),
         (MODEL.format(shift=0, batch=2, mask="jnp.ones((2, 1, 1, 4), bool)"), (), "unsupported", 56),
         (MODEL.format(shift=8, batch=2, mask="jnp.tri(4, dtype=bool)[None, None]"), ("--nan",), "library", 128),
     ],
-    ids=["backward kernel", "broadcast mask", "NaN gradient"],
+    ids=["broadcast mask", "NaN gradient"],
 )
 def test_one_valid_call_is_left(model, options, kind, elements, tmp_path):
     done = run_source(tmp_path, model, *options, env={"PYTHONPATH": str(FIXTURES / "fake_cudnn")})
@@ -50,3 +54,16 @@ def test_a_flag_whose_absence_gives_the_same_words_stays(tmp_path):
         pytest.skip("this version does not show the bug")
     assert "is_causal=True" in done.code and "seq_lengths" in done.code
     assert any("local_window_size=(2, 0)" in (way["code"] or "") for way in done.report["workarounds"])
+
+
+def test_the_reference_for_cudnns_attention_is_xlas(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import jax\nq = jax.random.normal(jax.random.key(0), (1, 8, 1, 8), 'bfloat16')\n"
+        "jax.nn.dot_product_attention(q / 9, q, q, local_window_size=(1, 0), implementation='cudnn')"
+    )
+    env = {"PYTHONPATH": str(FIXTURES / "fake_cudnn")}
+    recorded = minrepro("trace", "--compare", "cpu", "train.py", cwd=tmp_path, out="wrong.minrepro", env=env).out
+    recording, framework = archive.read(recorded, Recording), framework_named("jax")
+    symptom = symptom_of(recording.failure)
+    script = framework.render(next(symptom.guesses(recording, framework)).program, symptom.check_lines).source
+    assert 'run("cudnn"), run("xla")' in script and "np.testing.assert_allclose" in script

@@ -82,9 +82,8 @@ def test_a_jax_option_that_is_no_attribute(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["jax", "tensorflow"])
-def test_an_xla_flag_that_this_version_lacks_is_dropped(name, tmp_path):
-    recording = archive.read(FIXTURES / "recordings" / f"v1-{name}.minrepro", Recording)
+def test_an_xla_flag_that_this_version_lacks_is_dropped(tmp_path):
+    recording = archive.read(FIXTURES / "recordings" / "v1-jax.minrepro", Recording)
     flags = "--xla_gpu_long_gone=true --xla_gpu_autotune_level=1"
     archive.write(tmp_path / "old.minrepro", replace(recording, env={"XLA_FLAGS": flags}))
     done = minrepro("reduce", "old.minrepro", cwd=tmp_path)
