@@ -22,4 +22,7 @@ def changes_that_matter(call: Program, recording: Recording, framework: Framewor
     as_before: Program | None = call
     for each in found:
         as_before = as_before and each.undo(as_before)
-    return list(filter(None, (earned.change(each.text, trial(as_before)) for each in found))) if as_before else []
+    if not as_before:
+        return []
+    all_undone = trial(as_before)
+    return list(filter(None, (earned.change(each.text, all_undone) for each in found)))

@@ -94,7 +94,7 @@ def _operands(event: Event, call: Call, recording: Recording, framework: Framewo
 
 
 def _misfits(operands: origins.Operands, alone: Program, message: str) -> dict[str, int]:
-    """Return the sizes that the operands disagree about, if the error names one of them."""
+    """Return the sizes that the operands disagree about, if the error names all of them."""
     misfits = origins.broadcast_misfits(operands)
     if binding := binding_of(alone.calls[0]):
         try:
