@@ -19,7 +19,7 @@ from minrepro.model.failure import Failure
 from minrepro.model.progress import Progress
 from minrepro.model.report import Size
 from minrepro.model.threads import Threads
-from minrepro.reduce.problem import Problem
+from minrepro.reduce.reduction import Reduction
 from minrepro.symptoms import symptom_of
 from minrepro.trials.local import LocalRunner
 from minrepro.trials.outcome import Isolation
@@ -79,7 +79,7 @@ def reduce_op(shared_runner, threads, tmp_path):
         assert isinstance(found, Found), found
         oracle = oracle.starting_from(found.guess, subject.isolation(found.guess.program, Isolation.WARM))
         subject = oracle.subject
-        problem = Problem(found.guess.program, subject, oracle, threads, trials.budget)
+        problem = Reduction(found.guess.program, subject, oracle, threads, trials.budget)
         problem.reduce({})
         problem.refresh()
         best = problem.best

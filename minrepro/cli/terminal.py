@@ -24,7 +24,7 @@ from minrepro.model.progress import Progress
 from minrepro.model.report import Report, Size
 from minrepro.report.folder import REPORT
 
-_PLAIN_INTERVAL_S = 2.0
+_PLAIN_INTERVAL_S = 15.0
 
 
 class Terminal(Progress):

@@ -25,10 +25,10 @@ from minrepro.engine.minimize import Minimized
 from minrepro.engine.oracle import Oracle
 from minrepro.engine.programs import Programs
 from minrepro.explain import no_op, notes, ranks
-from minrepro.explain.below.inquiries import additions
 from minrepro.explain.below.subject import Verified
 from minrepro.explain.explanation import Explainer
 from minrepro.explain.incident import incident_of
+from minrepro.explain.inquiries import additions
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.frameworks.replay import was_short_of_memory
@@ -282,19 +282,20 @@ class Investigation:
         return first_that_passes(candidates, self._symptom, self._wrapping, self._trials, Isolation.FORK)
 
     def _explanations(self, bare: Report, minimized: Minimized[Program], first: ProgramGuess) -> Iterator[Report]:
-        """Yield the report each time it has grown: by the explanation, and then by what lies below the framework."""
+        """Yield the report each time it has grown: by the explanation, and then by each further inquiry."""
         explanations = Explainer(minimized.case, first, self._recording, minimized.oracle).explain(bare.cause)
         explanation = next(explanations)
         yield explanation.added_to(bare)
         bare = with_control(bare, self._control(minimized), self._session)
         report = explanation.added_to(bare)
         yield report
-        for fuller in explanations:
-            report = fuller.added_to(bare)
+        for explanation in explanations:
+            report = explanation.added_to(bare)
             yield report
         if not explanation.is_about_op:
             return
-        for addition in additions(Verified(minimized.case, first.program, minimized.oracle, report), self._wrapping):
+        case = Verified(minimized.case, first.program, minimized.oracle, report, explanation.own_call)
+        for addition in additions(case, self._wrapping):
             for name, text in addition.files.items():
                 self._session.folder.write(name, text)
             report = addition.added_to(report)

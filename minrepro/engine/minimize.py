@@ -23,7 +23,7 @@ from minrepro.engine.oracle import Oracle
 from minrepro.model.budget import StopReason
 from minrepro.model.errors import Stopped
 from minrepro.model.report import PassCount
-from minrepro.reduce.problem import Problem
+from minrepro.reduce.reduction import Reduction
 from minrepro.trials.outcome import Isolation
 
 T = TypeVar("T")
@@ -132,7 +132,7 @@ class _Minimizer(Generic[T]):
 
         self._trials.progress.phase("reducing")
         improved(case)
-        problem = Problem(case, oracle.subject, oracle, self._trials.threads, self._trials.budget, improved)
+        problem = Reduction(case, oracle.subject, oracle, self._trials.threads, self._trials.budget, improved)
         problem.reduce(self._counts)
         if oracle.subject.is_stale(problem.best):
             problem.refresh()

@@ -10,7 +10,6 @@ from minrepro.engine.programs import Programs
 from minrepro.explain import earned, notes
 from minrepro.explain.cause import cause_of, misuse_in, own_kernel, runs_of_the_script
 from minrepro.explain.changed import changes_that_matter
-from minrepro.explain.condition.infer import find_condition
 from minrepro.explain.earned import Earned, statements
 from minrepro.explain.needs import find_needs, first_stage
 from minrepro.explain.own_call import own_call
@@ -20,7 +19,7 @@ from minrepro.explain.workarounds import Tried, avoidances, changed_errors, try_
 from minrepro.frameworks.base import ProgramGuess
 from minrepro.model.program import Program
 from minrepro.model.recording import Recording
-from minrepro.model.report import Avoidance, Cause, Condition, Note, Report
+from minrepro.model.report import Avoidance, Cause, Note, Report
 from minrepro.symptoms.opinions import Opinions
 from minrepro.trials.outcome import Outcome
 
@@ -33,10 +32,10 @@ class Explanation:
     needs: tuple[Earned[Note], ...] = ()
     workarounds: tuple[Earned[Avoidance], ...] = ()
     findings: tuple[Earned[Note], ...] = ()
-    condition: Earned[Condition] | None = None
     changed: tuple[Earned[str], ...] | None = None  # None where no run could tell which of the changes matter
     about_the_script: tuple[Note, ...] = ()  # what its own text shows, such as its imports
     is_about_op: bool = True  # False where any op would fail
+    own_call: Program | None = None  # the user's op alone, at its size, if it fails so
 
     def added_to(self, report: Report) -> Report:
         if not self.is_about_op and report.failure is not None:
@@ -46,12 +45,7 @@ class Explanation:
         report = report.with_findings(*statements(self.findings), *self.about_the_script)
         if self.cause is not None and report.cause != self.cause.statement:
             report = report.with_cause(self.cause.statement)
-        return replace(
-            report,
-            needs=statements(self.needs),
-            workarounds=statements(self.workarounds),
-            condition=self.condition.statement if self.condition else None,
-        )
+        return replace(report, needs=statements(self.needs), workarounds=statements(self.workarounds))
 
 
 class Explainer:
@@ -135,7 +129,7 @@ class Explainer:
         return tuple(changes_that_matter(call, self._recording, self._framework, self._oracle.observation))
 
     def _by_experiments(self) -> Iterator[Explanation]:
-        """Yield the cause, then add the ways around the failure, and then its condition."""
+        """Yield the cause, and then add the ways around the failure."""
         reduced, framework, oracle = self._reduced, self._framework, self._oracle
         needs = self._threads.start(self._needs)
         variables = self._threads.start(variables_at_fault, reduced, self._recording, framework, oracle)
@@ -157,9 +151,4 @@ class Explainer:
             known = replace(known, changed=self._changes(call))
         # The lines are timed, so all else must have ended. A mistake in the call is to be put right, not avoided.
         pasted = {} if call is None or cause.statement.is_users else pasted_workarounds(call, framework, oracle)
-        known = replace(known, workarounds=avoidances(pasted, helpful))
-        yield known
-
-        if call is not None:
-            condition, doubts = find_condition(call, reduced, framework, oracle)
-            yield replace(known, condition=condition, findings=(*known.findings, *doubts))
+        yield replace(known, workarounds=avoidances(pasted, helpful), own_call=call)

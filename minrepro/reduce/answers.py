@@ -68,6 +68,14 @@ class Answers(Generic[T]):
         self._running = {answer: budget for answer, budget in self._running.items() if not answer.done()}
         return len(self._running) < self._judge.width
 
+    def known(self, case: T) -> bool | None:
+        """Return whether a case fails and has not been turned down since, or None if no trial has told yet."""
+        fingerprint = self._fingerprint(case)
+        answer = self._fails.get(fingerprint)
+        if answer is None or not answer.done() or answer.exception() is not None:
+            return None
+        return answer.result() and self._confirmed.get(fingerprint, True)
+
     def revoke_running(self) -> None:
         for budget in self._running.values():
             budget.revoke()

@@ -55,6 +55,10 @@ class Subject(abc.ABC, Generic[T]):
         """Return the subject whose cases keep what matters of the first failing one. Its trials run in `isolation`."""
         return self
 
+    def for_rehearsal(self) -> Subject[T] | None:
+        """Return a copy on which passes can be run to no effect, or None if they do more than ask about candidates."""
+        return None
+
     def admits(self, case: T) -> bool:
         """Say whether the case could be the same bug, at far less than the cost of its trial."""
         return True

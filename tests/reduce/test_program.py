@@ -1,5 +1,6 @@
 """The reducer alone, against oracles that are plain functions."""
 
+import time
 import zlib
 from dataclasses import dataclass, replace
 
@@ -13,12 +14,12 @@ from minrepro.model.literals import Apply, Lambda, Ref
 from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.tensor import Tensor, Values
 from minrepro.model.threads import Threads
-from minrepro.reduce.problem import Problem
 from minrepro.reduce.program import PASSES
 from minrepro.reduce.program.axes import all_size_parameters
 from minrepro.reduce.program.order import size_key
 from minrepro.reduce.program.rules import ProgramSubject, Rules
 from minrepro.reduce.program.search import Search
+from minrepro.reduce.reduction import Reduction
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -48,7 +49,7 @@ class PlainPrograms(ProgramSubject):
 
 
 def problem_of(program, fails, rules=None, width=1):
-    return Problem(program, PlainPrograms(rules or Rules()), FunctionJudge(fails, width), THREADS, Budget())
+    return Reduction(program, PlainPrograms(rules or Rules()), FunctionJudge(fails, width), THREADS, Budget())
 
 
 def reduced(program, fails, rules=None, width=1):
@@ -111,7 +112,12 @@ def test_the_result_still_fails_and_no_pass_improves_it(program, salt, odds):
 @given(programs(), st.integers(), st.integers(2, 12))
 def test_the_result_does_not_depend_on_the_number_of_jobs(program, salt, odds):
     fails = arbitrary_oracle(program, salt, odds)
-    assert reduced(program, fails, width=1) == reduced(program, fails, width=5)
+
+    def fails_in_a_moment(candidate):
+        time.sleep(0.001)  # or no other trial would be started beside it
+        return fails(candidate)
+
+    assert reduced(program, fails, width=1) == reduced(program, fails_in_a_moment, width=5)
 
 
 @pytest.mark.parametrize("threshold", [2, 3, 129, 1000, 65536, 65537, 81920])
@@ -241,6 +247,14 @@ def test_a_threshold_on_the_result_is_met_with_two_sizes_near_its_root():
     program = one_call("torch.nn.functional.conv1d", input=(4, 2, 1 << 18), weight=(4, 2, 3))
     best = reduced(program, fails, framework_named("torch"))
     assert sum(tensor.elements for tensor in best.inputs.values()) == 2 << 10
+
+
+def test_sizes_are_not_traded_for_a_trifle():
+    def fails(program):
+        rows, row = (program.inputs[name].shape for name in ("x", "y"))
+        return len(rows) == 2 and rows[1:] == row and rows[0] * rows[1] >= 5 << 20 and rows[0] >= 4096 and row[0] > 9
+
+    assert reduced(one_call("op", x=(32768, 1024), y=(1024,)), fails).inputs["x"].shape == (5120, 1024)
 
 
 def test_an_option_inside_an_expression_goes_with_the_size_that_it_made_up_for():

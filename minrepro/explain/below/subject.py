@@ -1,4 +1,4 @@
-"""What each of these inquiries starts from, and what it may add to the result."""
+"""What each inquiry starts from, and what it may add to the result."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from minrepro.engine.programs import Programs
 from minrepro.explain.earned import Earned, statements
 from minrepro.frameworks.base import Framework
 from minrepro.model.program import Program
-from minrepro.model.report import Avoidance, Kernel, Note, Report
+from minrepro.model.report import Avoidance, Condition, Kernel, Note, Report
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Verified:
     first: Program  # the failing calls at the user's size
     oracle: Oracle[Program]
     report: Report  # with the explanation so far
+    own_call: Program | None = None  # the user's op alone, at its size, if it fails so
 
     @property
     def programs(self) -> Programs:
@@ -35,6 +36,9 @@ class Verified:
         """One pass of a flaky script would prove nothing."""
         return self.oracle.evidence.runs == 1
 
+    def with_addition(self, addition: Addition) -> Verified:
+        return replace(self, report=addition.added_to(self.report))
+
 
 @dataclass(frozen=True)
 class Addition:
@@ -42,13 +46,16 @@ class Addition:
 
     kernel: Kernel | None = None
     workarounds: tuple[Earned[Avoidance], ...] = ()  # narrower than those that are known, so they come first
-    findings: tuple[Note, ...] = ()  # each tells of a file, or of a tool that could not run
+    findings: tuple[Note, ...] = ()  # each tells of a file, of a tool that could not run, or of a search in vain
+    condition: Earned[Condition] | None = None
     files: dict[str, str] = field(default_factory=dict)
 
     def added_to(self, report: Report) -> Report:
         workarounds = (*statements(self.workarounds), *report.workarounds)
         kernel = self.kernel or report.kernel
-        return replace(report, kernel=kernel, workarounds=workarounds).with_findings(*self.findings)
+        condition = self.condition.statement if self.condition else report.condition
+        report = replace(report, kernel=kernel, workarounds=workarounds, condition=condition)
+        return report.with_findings(*self.findings)
 
 
 def is_one_op(program: Program) -> bool:

@@ -111,7 +111,9 @@ class Jax(Framework):
         return replace(moved, settings={**program.settings, "jax_default_device": "cpu"})
 
     def compiler_of(self, program: Program) -> Compiler | None:
-        return Xla()
+        """Return XLA, unless it only hands the calls on to cuDNN."""
+        is_handed_on = all(call.get("implementation") == "cudnn" for call in program.calls if not call.sink)
+        return None if is_handed_on else Xla()
 
     def profiled_lines(self, writer: Writer) -> list[str]:
         return upstream.profiled_lines(writer)

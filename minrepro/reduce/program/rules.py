@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterator
 
 from minrepro.model.program import Call, Program
@@ -45,7 +46,10 @@ class ProgramSubject(Subject[Program]):
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.boundaries: frozenset[tuple[str, int]] = frozenset()  # parameters, at sizes below which nothing failed
-        self.searched: set[Hashable] = set()  # stages of a search that have found nothing, with where they began
+        self.searched: frozenset[Hashable] = frozenset()  # stages of a search that found nothing, with where they began
+
+    def for_rehearsal(self) -> ProgramSubject:
+        return copy.copy(self)
 
 
 ProgramProblem = Problem[Program, ProgramSubject]

@@ -8,7 +8,6 @@ an alignment if single steps do not work.
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
 from minrepro.model.size_parameters import SizeParameters, Sizes
@@ -25,7 +24,8 @@ _ALWAYS_SEARCHED = 16
 _SCANNED = 16  # up to here each round size is tried, since small cases take paths of their own
 _COARSE = 4096  # from here, a step that is finer than the coarsest saves under 2%
 _LEAST_LEAPED = 256
-_BISECTED_AHEAD = 15  # four levels
+_EVEN_ODDS = 0.5  # that the middle of a range fails
+_LEAST_SAVED_ONE_IN = 20  # a move that keeps a product must save this part of the elements to be worth a new search
 
 
 class Search:
@@ -42,23 +42,22 @@ class Search:
             (n for n, size in self.sizes.items() if size > self._parameters.floor(n)), key=lambda n: -self.sizes[n]
         )
 
-    def _first(self, changes: Iterable[Sizes], then: Iterable[Sizes] = ()) -> bool:
+    def _first(self, changes: Iterable[Sizes], odds: float | None = None) -> bool:
         options = [{**self.sizes, **change} for change in changes]
         options = [sizes for sizes in options if all(size >= self._parameters.floor(n) for n, size in sizes.items())]
-        ahead = (self._parameters.build({**self.sizes, **change}) for change in then)
-        found = self._problem.first(map(self._parameters.build, options), ahead)
+        found = self._problem.first(map(self._parameters.build, options), odds)
         if found is not None:
             self.sizes = options[found]
         return found is not None
 
     def _once(self, stage: str, attempt: Callable[[], bool]) -> bool:
         """A stage that has found nothing is not repeated for these sizes after a change of values or flags alone."""
-        program, searched = self._problem.best, self._problem.subject.searched
+        program, subject = self._problem.best, self._problem.subject
         calls = tuple((call.target, len(call.regions)) for call in program.calls)
         key = (stage, calls, frozenset(t.dtype for t in program.inputs.values()), frozenset(self.sizes.items()))
-        found = key not in searched and attempt()
+        found = key not in subject.searched and attempt()
         if not found:
-            searched.add(key)
+            subject.searched |= {key}
         return found
 
     def _is_at_boundary(self, name: str) -> bool:
@@ -99,7 +98,7 @@ class Search:
         names, floor = self._loose(), self._parameters.floor
         if len(names) > 2:
             all_but_one = ({name: floor(name) for name in others} for others in (names[:-1], names[1:]))
-            self._first(all_but_one, ({name: floor(name)} for name in names))
+            self._first(all_but_one)
             names = self._loose()
         failing = self._problem.survey(self._parameters.build({**self.sizes, name: floor(name)}) for name in names)
         self._merge({names[position]: floor(names[position]) for position in failing})
@@ -124,7 +123,7 @@ class Search:
         )
         small = [value for value in round_sizes if value < size and value <= max(_SCANNED, floor)]
         large = [value for value in round_sizes[len(small) :] if value < size]
-        if not self._first(({name: value} for value in small), ({name: value} for value in reversed(large))):
+        if not self._first({name: value} for value in small):
             self._lowest_of(name, large)
         size = self.sizes[name]
         passing = max((value for value in round_sizes if value < size), default=size)
@@ -134,7 +133,7 @@ class Search:
         # A limit of 2^n is first passed by 2^n + 1.
         above = [{name: passing + 1}] if _SCANNED < passing < size - 2 else []
         lower = [{name: size - step} for step in steps]
-        if self._first(above, lower):
+        if self._first(above):
             self._keep_misaligned(name)
         elif self._first(lower):
             self._bisect(name, passing, size - self.sizes[name])
@@ -149,14 +148,13 @@ class Search:
         asked = 0
         while sizes:
             middle = len(sizes) - 1 if asked < 2 else len(sizes) // 2
-            fails = self._first([{name: sizes[middle]}], ({name: size} for size in reversed(sizes)))
+            fails = self._first([{name: sizes[middle]}], _EVEN_ODDS)
             sizes, asked = sizes[:middle] if fails else sizes[middle + 1 :], asked + 1
 
     def _bisect(self, name: str, passing: int, step: int) -> None:
         low = passing // step
         while (high := self.sizes[name] // step) - low > 1:
-            ahead = ({name: point * step} for point in itertools.islice(_midpoints(low, high), _BISECTED_AHEAD))
-            if not self._first([{name: (low + high) // 2 * step}], ahead):
+            if not self._first([{name: (low + high) // 2 * step}], _EVEN_ODDS):
                 low = (low + high) // 2
 
     def _pair_moves(self, a: str, b: str) -> Iterator[Sizes]:
@@ -168,7 +166,17 @@ class Search:
         yield from ({a: x - i, b: y - j} for i, j in ((1, 1), (2, 1), (1, 2)))
         yield from self._factored(a, b)
         if floor(a) == floor(b) == 1:  # a threshold on the product is reached most exactly on one axis
-            yield from ({a: x * y, b: 1}, {a: 1, b: x * y})
+            yield from self._worth_a_trial([{a: x * y, b: 1}, {a: 1, b: x * y}])
+
+    def _saves_much(self, move: Sizes) -> bool:
+        rules = self._problem.subject.rules
+        moved = self._parameters.build({**self.sizes, **move})
+        elements = count_elements(self._problem.best, rules)
+        return moved is not None and count_elements(moved, rules) <= elements - elements / _LEAST_SAVED_ONE_IN
+
+    def _worth_a_trial(self, gatherings: Iterable[Sizes]) -> Iterable[Sizes]:
+        """Return the moves onto one axis that are worth trying. A compiler may take long over so lopsided a call."""
+        return filter(self._saves_much, gatherings) if self._problem.subject.has_slow_trials else gatherings
 
     def _factored(self, larger: str, smaller: str) -> Iterator[Sizes]:
         """A reshape makes one size a factor of another."""
@@ -181,7 +189,9 @@ class Search:
         if len(names) > _MAX_PAIRED:  # too many pairs: only gather the others on the largest, and take out factors
             gathered = ({names[0]: self.sizes[names[0]] * self.sizes[name], name: 1} for name in names[1:])
             factored = (move for a, b in pairs for move in self._factored(a, b))
-            return self._first(itertools.chain(gathered, itertools.islice(factored, _MAX_FACTORED)))
+            return self._first(
+                itertools.chain(self._worth_a_trial(gathered), itertools.islice(factored, _MAX_FACTORED))
+            )
         return self._first(move for a, b in pairs for move in self._pair_moves(a, b))
 
     def _traded(self, lowered: str, raised: str) -> list[Sizes]:
@@ -200,7 +210,7 @@ class Search:
         for lowered in (name for name in self._loose() if self.sizes[name] >= _LEAST_TRADED):
             for raised in (name for name in self.sizes if name != lowered and self._costs_elements(name)):
                 mildest = {lowered: -(-self.sizes[lowered] // 2), raised: 2 * self.sizes[raised]}
-                if self._first([mildest]):
+                if self._saves_much(mildest) and self._first([mildest]):
                     self._first(self._traded(lowered, raised)[:_TRADES_TRIED])
                     return True
         return False
@@ -229,13 +239,3 @@ def _power_below(size: int) -> int:
 
 def _merged_counts(count: int) -> list[int]:
     return [n for n in dict.fromkeys((count, count - 1, count // 2, 1)) if n > 0]
-
-
-def _midpoints(low: int, high: int) -> Iterator[int]:
-    """Yield the points that a bisection may visit, nearest first."""
-    intervals = deque([(low, high)])
-    while intervals:
-        low, high = intervals.popleft()
-        if high - low > 1:
-            yield (middle := (low + high) // 2)
-            intervals += [(low, middle), (middle, high)]
