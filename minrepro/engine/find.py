@@ -14,6 +14,7 @@ from minrepro.engine.overrun import on_heap_that_shows
 from minrepro.model.errors import Stopped
 from minrepro.model.guess import Guess
 from minrepro.model.program import Program
+from minrepro.reduce.subject import Subject
 from minrepro.symptoms.overrun import as_overrun
 from minrepro.trials.outcome import Isolation, Outcome
 
@@ -50,14 +51,12 @@ def _distinct(guesses: Iterable[Guess[T]], oracle: Oracle[T]) -> Iterator[Guess[
             yield guess
 
 
-def _batches(
-    guesses: Iterable[Guess[T]], first: int, width: int, is_large: Callable[[T], bool]
-) -> Iterator[list[Guess[T]]]:
+def _batches(guesses: Iterable[Guess[T]], first: int, width: int, subject: Subject[T]) -> Iterator[list[Guess[T]]]:
     """Yield the guesses that may run side by side: `first` of them, and then `width` at a time."""
     batch: list[Guess[T]] = []
     limit = first
     for guess in guesses:
-        runs_alone = is_large(guess.program)
+        runs_alone = subject.is_large(guess.program) or subject.render(guess.program).runs_alone
         if batch and runs_alone:
             yield batch
             batch = []
@@ -143,7 +142,7 @@ def find_failing(
     first_width = min(jobs, _LATE_ERROR_GUESSES) if oracle.symptom.failure.is_reported_late else 1
     with contextlib.ExitStack() as stack:
         stack.callback(is_over.set)  # the wider guesses of a batch may take long, and are not waited for
-        for batch in _batches(_distinct(guesses, oracle), first_width, jobs, oracle.subject.is_large):
+        for batch in _batches(_distinct(guesses, oracle), first_width, jobs, oracle.subject):
             started = [oracle.trials.threads.start(_try, guess, oracle, is_over) for guess in batch]
             for given, running in zip(batch, started):
                 guess, outcome, unrepaired = running.result()

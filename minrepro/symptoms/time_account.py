@@ -23,7 +23,8 @@ def _seconds(call: TimedCall) -> float:
 
 def _share(call: TimedCall, location: str | None, step_seconds: float, whole: str) -> Note:
     seconds = _seconds(call)
-    parts = f"{in_words(seconds)} of {in_words(step_seconds)}"
+    # The call was timed by itself, and may take longer so than the whole step does.
+    parts = f"{in_words(seconds)} of {in_words(step_seconds)}" if seconds <= step_seconds else in_words(step_seconds)
     if call["backward"]:
         parts += f", {call['backward'] / seconds:.0%} of it in the backward pass"
     subject = f"{call['op']} at {location}" if location else call["op"]

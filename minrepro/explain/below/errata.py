@@ -80,6 +80,7 @@ class _Search:
     def __init__(self, case: Verified) -> None:
         self._case = case
         self._is_slow = case.oracle.symptom.is_about_time
+        self._needed: Engines = frozenset()
         call = next(plainer(case.first, case.reduced, Values("normal")))
         paste = case.framework.paste(call)
         self._measuring = paste.writer.script(paste.measuring_lines(paste.plain_lines()))
@@ -110,12 +111,21 @@ class _Search:
         is_faster = attempt.measured.seconds * _LEAST_SPEED_UP <= usual.measured.seconds
         return is_faster and attempt.measured.agrees_with(usual.measured)
 
+    def _attempts_from(self, start: _Attempt) -> Iterator[_Attempt]:
+        """Yield the call with more of its engines blocked. One without which a slow call is slower yet is left on."""
+        for more in _subsets(start.used - start.blocked):
+            if not more & self._needed:
+                attempt = self.attempt(start.blocked | more)
+                if self._is_slow and len(more) == 1 and _WORTH_A_RULE * _seconds(attempt) > _seconds(start):
+                    self._needed |= more
+                yield attempt
+
     def best(self, usual: _Attempt) -> _Attempt | None:
         """Return the fewest rules that cure the call, or for a slow one those that are worth the most."""
         start = usual
         for _ in range(_ROUNDS):
             best, fastest = None, start
-            for attempt in (self.attempt(start.blocked | more) for more in _subsets(start.used - start.blocked)):
+            for attempt in self._attempts_from(start):
                 is_better = best is None or _seconds(attempt) < _WORTH_A_RULE * _seconds(best)
                 if is_better and self._is_cure(attempt, usual):
                     best = attempt

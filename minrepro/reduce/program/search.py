@@ -8,6 +8,7 @@ an alignment if single steps do not work.
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 
 from minrepro.model.size_parameters import SizeParameters, Sizes
@@ -15,6 +16,7 @@ from minrepro.reduce.program.order import count_elements
 from minrepro.reduce.program.rules import ProgramProblem
 
 _CAPS = (0, 2, 3, 4, 8, 16, 64)
+_HALVED_CAPS = (64, 256, sys.maxsize)
 _STEPS = (1, 2, 4, 8, 16, 64)
 _MAX_PAIRED = 5
 _MAX_FACTORED = 24
@@ -77,7 +79,9 @@ class Search:
     def halve(self) -> None:
         floor = self._parameters.floor
         self._first([{name: floor(name) for name in self.sizes if name.startswith("batch")}])
-        self._first([{name: max(_power_below(self.sizes[name] + 1), floor(name)) for name in self._loose()}])
+        powers = {name: _power_below(self.sizes[name] + 1) for name in self._loose()}
+        # A trial at the full size may take long, and one at a small size costs little even where it passes.
+        self._first({name: max(min(size, cap), floor(name)) for name, size in powers.items()} for cap in _HALVED_CAPS)
         fell_short: set[str] = set()  # sizes for which a leap went too far
         while name := self._next_to_halve():
             half = max(_power_below(self.sizes[name]), floor(name))
