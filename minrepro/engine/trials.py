@@ -75,20 +75,21 @@ class Trials:
         """Run a script once. `least_seconds` raises the time limit for this trial alone."""
         budget = budget or self.budget
         budget.check()
-        with self._lock:
-            self.count += 1
         timeout = max(self.timeout, least_seconds)
         if isolation is Isolation.COLD:
             timeout += self.import_seconds
         outcome = self.runner.run(script, isolation, timeout, budget)
         if self.runner.jobs > 1 and not script.exclusive and is_out_of_memory(outcome.summary):
             # A trial beside it may have held the memory, so this was no verdict.
+            budget.give_way()
             outcome = self.runner.run(replace(script, exclusive=True), isolation, timeout, budget)
         if isolation is Isolation.COLD:
             if not outcome.cut_off:  # a fresh process that hangs should not cost minutes
                 self.import_seconds = min(self.import_seconds, _SLOWDOWN * outcome.seconds + _IMPORT_SLACK_S)
         elif len(outcome.output) < _MAX_REMEMBERED_OUTPUT:
             self._outcomes[script.digest] = outcome
+        with self._lock:
+            self.count += 1
         self.progress.trial(outcome.summary)
         return outcome
 

@@ -32,6 +32,9 @@ class Budget:
     def interrupt(self) -> None:
         self._interrupted = True
 
+    def give_way(self) -> None:
+        """Stop the work if nobody waits for it yet. This is called before it would hold up other work."""
+
     def commit(self) -> None:
         """Say that the work has reached a point where it costs less to finish than to drop."""
 
@@ -67,6 +70,11 @@ class Revocable(Budget):
         super().__init__(parent=parent)
         self._whole = parent
         self._is_revoked = self._is_committed = False
+        self.is_awaited = False
+
+    def give_way(self) -> None:
+        if not self.is_awaited:
+            raise Stopped("interrupted")
 
     def revoke(self) -> None:
         self._is_revoked = True

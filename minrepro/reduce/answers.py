@@ -57,11 +57,14 @@ class Answers(Generic[T]):
         self._confirmed: dict[Hashable, bool] = {}
         self._running: dict[Future[bool], Revocable] = {}
 
-    def _start(self, case: T, fingerprint: Hashable) -> Future[bool]:
+    def _start(self, case: T, fingerprint: Hashable, is_awaited: bool = False) -> Future[bool]:
         if fingerprint not in self._fails:
             budget = Revocable(self._budget)
+            budget.is_awaited = is_awaited
             self._fails[fingerprint] = self._threads.start(self._judge.fails, case, budget)
             self._running[self._fails[fingerprint]] = budget
+        elif is_awaited and self._fails[fingerprint] in self._running:
+            self._running[self._fails[fingerprint]].is_awaited = True
         return self._fails[fingerprint]
 
     def _has_room(self) -> bool:
@@ -85,7 +88,7 @@ class Answers(Generic[T]):
         fingerprint, upcoming = self._fingerprint(case), iter(likely_next)
         was_started = fingerprint in self._fails
         pause = max(self._judge.patience, _FIRST_PAUSE_S if was_started else 0)
-        answer = self._start(case, fingerprint)
+        answer = self._start(case, fingerprint, is_awaited=True)
         while not wait([answer], pause).done:
             self._budget.check()
             while not answer.done() and self._has_room() and (candidate := next(upcoming, None)) is not None:
@@ -94,7 +97,7 @@ class Answers(Generic[T]):
             pause = min(max(2 * pause, _FIRST_PAUSE_S), longest)
         if isinstance(answer.exception(), Stopped):
             self._budget.check()
-            if was_started:  # and revoked since
+            if was_started:  # and has been revoked since, or has given way
                 del self._fails[fingerprint]
                 return self.fails(case, upcoming)
         return answer.result()

@@ -103,7 +103,7 @@ class LocalRunner:
         script = replace(script, exclusive=script.exclusive or script.fills_gpu)
         with (
             self._turn(script, isolation),
-            self._tensor_memory.taken(script.device_bytes),
+            self._tensor_memory.taken(script.device_bytes, before_waiting=budget.give_way),
             tempfile.TemporaryDirectory(dir=self._place.root, ignore_cleanup_errors=True) as name,
         ):
             budget.check()

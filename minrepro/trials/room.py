@@ -36,9 +36,11 @@ class TensorMemory:
         self._queue: list[object] = []
 
     @contextlib.contextmanager
-    def taken(self, wanted: int) -> Iterator[None]:
+    def taken(self, wanted: int, before_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
         share, ticket = min(wanted, self._total), object()
         with self._changed:
+            if share and (self._queue or self._free < share):
+                before_waiting()
             self._queue.append(ticket)
             self._changed.wait_for(lambda: self._free >= share and (not share or self._queue[0] is ticket))
             self._queue.remove(ticket)

@@ -48,3 +48,28 @@ def test_a_trial_in_a_warm_worker_ends_only_with_the_whole_budget():
     whole.interrupt()
     with pytest.raises(Stopped):
         budget.check()
+
+
+class SecondNeedsTheWholeDevice:
+    width, patience, trial_count = 2, 0, 0
+
+    def __init__(self):
+        self.ran = []
+        self.second_was_tried = threading.Event()
+
+    def fails(self, case, budget):
+        if case == "first":
+            return self.second_was_tried.wait(30)
+        try:
+            budget.give_way()
+        finally:
+            self.second_was_tried.set()
+        self.ran.append(case)
+        return True
+
+
+def test_a_trial_that_would_hold_up_others_runs_only_once_it_is_asked_for(threads):
+    judge = SecondNeedsTheWholeDevice()
+    answers = Answers(judge, str, threads, Budget())
+    assert answers.fails("first", ["second"]) and judge.ran == []
+    assert answers.fails("second", []) and judge.ran == ["second"]

@@ -109,7 +109,10 @@ class _Tests:
     def script(self, position: int, is_control: bool = False) -> Script | None:
         """Return the file with the reference at this position. As a control, it tests that reference against itself."""
         program, style = self._program, self._style
-        reference = next(iter(list(_references(program, self._case, style))[position:]), None)
+        references = list(_references(program, self._case, style))
+        # One that is not compiled tells more about a compiler, and takes a fraction of the time.
+        references.sort(key=lambda each: self._case.framework.builds_kernels(each.program))
+        reference = next(iter(references[position:]), None)
         if reference is None:
             return None
 

@@ -3,7 +3,8 @@
 The first steps are watched call by call. From then on only the loss, the weights and what the script reads are checked,
 and the step's calls go on a tape. When a check fails, the tape is replayed under the close watch.
 
-The weights are checked without waiting for the device. The answer comes one step late, so a copy of them is kept.
+No check leaves the device idle. The loss is read once its backward pass is queued. The weights are read one step late,
+so a copy of them is kept.
 """
 
 from __future__ import annotations
@@ -27,13 +28,14 @@ from ..frames import unseen_in_tracebacks
 from ..journal import Stop
 from ..locations import user_line
 from ..marks import is_from_a_call
-from ..non_finite import CLOSELY_WATCHED_STEPS, NAN, Source
+from ..non_finite import CLOSELY_WATCHED_STEPS, INFINITE, NAN, Source
 from ..patching import patch
 from ..protocol import SceneDescription
 from . import hiding
 from .calls import ThreadState, Work
 from .modes import PublicCalls
 from .nonfinite import READS, NonFiniteWatch, Suspect, here, level_of
+from .readings import Reading
 from .recorder import Callee, Recorder
 from .tape import Tape
 from .tensors import tensors_in
@@ -50,7 +52,7 @@ class _Step(NamedTuple):
     tape: Tape
     loaded: list[tuple[list[Any], Source]]
     weights: dict[int, Any]  # as they were before it
-    norm: Any  # of the new weights, on their device
+    largest: Reading  # magnitude among the new weights
     optimizer: Source
     scene: SceneDescription
 
@@ -103,8 +105,8 @@ class LongRun:
         if callee.takes_lists or callee.is_composite:  # the calls inside the second kind come here by themselves
             self._scaler_checks += "unscale" in callee.target
             return work()
-        if callee.is_backward:
-            self._check_loss(tensors_in(args[:1]))
+        losses = tensors_in(args[:1])[:1] if callee.is_backward else []
+        reading = self._before_backward(losses[0]) if losses else None
         try:
             arguments = tape.arguments(callee, args, kwargs)
         except RuntimeError:  # a tensor with no memory of its own, as under vmap
@@ -115,6 +117,8 @@ class LongRun:
         finally:
             self._is_paused = False
         self._operands = ()
+        if losses:
+            self._check_loss(losses[0], reading)
         try:
             tape.add(function, callee, arguments, user_line(sys._getframe(2)), result)
         except RuntimeError:
@@ -160,9 +164,9 @@ class LongRun:
             if not self._may_relax or self._recorder.steps < CLOSELY_WATCHED_STEPS or not weights:
                 return
             if self.tape is not None:
-                norm = _largest_magnitude(weights)
+                largest = Reading(_largest_magnitude(weights))
                 scene = SceneDescription(step=self._recorder.steps - 1, turns=loops.turns_here(sys._getframe()))
-                self._unchecked = _Step(self.tape, self._loaded, self._before_update, norm, here("optimizer"), scene)
+                self._unchecked = _Step(self.tape, self._loaded, self._before_update, largest, here("optimizer"), scene)
             self.tape, self._loaded, self._trainer = Tape(), [], threading.get_ident()
             self._set_close(False)
 
@@ -179,25 +183,33 @@ class LongRun:
 
     # Checking
 
-    def _check_loss(self, losses: Sequence[Any]) -> None:
+    def _before_backward(self, loss: Any) -> Reading | None:
+        """Check the last update, and begin to read the loss if it is one number."""
         with self._unseen():
             self._check_weights()
-            for loss in losses[:1]:
-                if loss.numel() == 1 and math.isfinite(value := loss.item()):
-                    self.watch.losses.add(value)
-                elif level_of(loss):
-                    self.watch.take_loss(self._made_again(loss))
+            if loss.numel() == 1 and loss.is_floating_point():
+                return Reading(loss)
+        return None
+
+    def _check_loss(self, loss: Any, reading: Reading | None) -> None:
+        with self._unseen():
+            if reading is not None and math.isfinite(value := reading.value()):
+                self.watch.losses.add(value)
+            elif level_of(loss):
+                self._replayed_scene = SceneDescription(step=self._recorder.steps - 1)  # its pass has been counted
+                self.watch.take_loss(self._made_again(loss))
+                self._replayed_scene = SceneDescription()
             if self._scaler_checks > _MOST_SKIPPED_STEPS:
                 self._watch_closely()
 
     def _check_weights(self) -> None:
         step, self._unchecked = self._unchecked, None
-        if step is not None and not math.isfinite(step.norm.item()):
+        if step is not None and not math.isfinite(largest := step.largest.value()):
             self._replayed_scene, self.watch.in_gradient = step.scene, None
             if step.weights:
                 self._replay(step.tape, step.loaded, step.weights, with_gradients=True)
             source = step.optimizer if step.weights else step.optimizer._replace(kind="unseen")
-            self.watch.stop(self.watch.in_gradient or Suspect(level_of(step.norm), source))
+            self.watch.stop(self.watch.in_gradient or Suspect(NAN if math.isnan(largest) else INFINITE, source))
 
     def take_shown(self, tensors: Sequence[Any], is_a_number: bool = False) -> None:
         with self._unseen():

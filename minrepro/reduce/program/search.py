@@ -27,7 +27,7 @@ _SCANNED = 16  # up to here each round size is tried, since small cases take pat
 _COARSE = 4096  # from here, a step that is finer than the coarsest saves under 2%
 _LEAST_LEAPED = 256
 _EVEN_ODDS = 0.5  # that the middle of a range fails
-_LEAST_SAVED_ONE_IN = 20  # a move that keeps a product must save this part of the elements to be worth a new search
+_LEAST_SAVED_ONE_IN = 20  # a trade must save this part of the elements to be worth a new search
 
 
 class Search:
@@ -170,17 +170,15 @@ class Search:
         yield from ({a: x - i, b: y - j} for i, j in ((1, 1), (2, 1), (1, 2)))
         yield from self._factored(a, b)
         if floor(a) == floor(b) == 1:  # a threshold on the product is reached most exactly on one axis
-            yield from self._worth_a_trial([{a: x * y, b: 1}, {a: 1, b: x * y}])
+            yield {a: x * y, b: 1}
+            if not self._problem.subject.has_slow_trials:  # the smaller may be a count that a compiler unrolls
+                yield {a: 1, b: x * y}
 
     def _saves_much(self, move: Sizes) -> bool:
         rules = self._problem.subject.rules
         moved = self._parameters.build({**self.sizes, **move})
         elements = count_elements(self._problem.best, rules)
         return moved is not None and count_elements(moved, rules) <= elements - elements / _LEAST_SAVED_ONE_IN
-
-    def _worth_a_trial(self, gatherings: Iterable[Sizes]) -> Iterable[Sizes]:
-        """Return the moves onto one axis that are worth trying. A compiler may take long over so lopsided a call."""
-        return filter(self._saves_much, gatherings) if self._problem.subject.has_slow_trials else gatherings
 
     def _factored(self, larger: str, smaller: str) -> Iterator[Sizes]:
         """A reshape makes one size a factor of another."""
@@ -193,9 +191,7 @@ class Search:
         if len(names) > _MAX_PAIRED:  # too many pairs: only gather the others on the largest, and take out factors
             gathered = ({names[0]: self.sizes[names[0]] * self.sizes[name], name: 1} for name in names[1:])
             factored = (move for a, b in pairs for move in self._factored(a, b))
-            return self._first(
-                itertools.chain(self._worth_a_trial(gathered), itertools.islice(factored, _MAX_FACTORED))
-            )
+            return self._first(itertools.chain(gathered, itertools.islice(factored, _MAX_FACTORED)))
         return self._first(move for a, b in pairs for move in self._pair_moves(a, b))
 
     def _traded(self, lowered: str, raised: str) -> list[Sizes]:
