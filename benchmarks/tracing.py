@@ -16,7 +16,7 @@ from subprocess import PIPE
 
 _GROWTH_RUNS = 5
 _DEPTH_TURNS = 100
-_GPU_ROUNDS, _WARM_UP_ROUNDS = 11, 4
+_GPU_ROUNDS, _WARM_UP_ROUNDS = 9, 4
 _GPU_TURNS = """
 import sys, time
 for _ in sys.stdin:
