@@ -14,7 +14,7 @@ from minrepro.model.coarsening import Coarsening
 from minrepro.model.failure import Failure
 from minrepro.model.masking import Mask
 from minrepro.model.program import Program
-from minrepro.model.recording import Event, Recording
+from minrepro.model.recording import Recording
 from minrepro.model.report import Note, Report, Verified
 from minrepro.report.folder import RECORDING
 from minrepro.symptoms import symptom_of
@@ -87,12 +87,14 @@ def about_a_nan(failure: Failure) -> tuple[Note, ...]:
     return (_USE_NAN,) if is_an_error and _ABOUT_A_NAN.search(failure.message) else ()
 
 
-def _about_earlier_calls(culprit: Event | None) -> list[Note]:
+def _about_earlier_calls(recording: Recording) -> list[Note]:
     """Say how often the failing call had succeeded before, if that is known."""
+    culprit = recording.event(recording.culprit)
     if culprit is None or not (culprit.replayable or culprit.operands):
         return []
     # In steps that only repeat, some calls are not counted.
-    is_undercounted = culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused"))
+    is_left_out = culprit.node >= 0 or culprit.call.name.startswith(("_foreach", "_fused"))
+    is_undercounted = is_left_out or recording.scene.has_uncounted_calls
     if culprit.successes:
         least = "at least " if is_undercounted else ""
         history = f"had already succeeded {least}{culprit.successes:,} times"
@@ -124,7 +126,7 @@ def nothing_reproduced(recording: Recording, tried: Mapping[str, Outcome], spare
         notes.append(Note(f"Tried {description}: {recording.mask.title(outcome.summary)}", "tried"))
     if recording.rank is not None:
         notes.append(Note(f"The first failure was on rank {recording.rank}.", "context"))
-    notes += _about_earlier_calls(recording.event(recording.culprit))
+    notes += _about_earlier_calls(recording)
     notes += _about_free_memory(recording)
     if spared_neighbours:
         reason = "Other jobs, a desktop or the host itself may need this GPU's memory."

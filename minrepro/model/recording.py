@@ -80,6 +80,7 @@ class Scene:
     turns: tuple[Turn, ...] = ()  # the training loop last, after those around it
     library_line: str | None = None
     script_line: str | None = None
+    has_uncounted_calls: bool = False  # then a call may have succeeded more often than its event says
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,7 @@ class SceneDescription(TypedDict, total=False):
     library_line: str | None  # the innermost line of a library that the user's code had called
     script_line: str | None  # the script's own, where the innermost line is in a module on PYTHONPATH
     memory: MemoryDescription
+    has_uncounted_calls: bool  # some were skipped, so a call may have succeeded more often than the journal says
 
 
 class ProcessDescription(TypedDict):

@@ -142,3 +142,37 @@ def test_the_node_that_fails_at_a_length_between_earlier_ones_is_named(tmp_path)
     done = minrepro("trace", "train.py", cwd=tmp_path, out="crash.minrepro")
     recording = archive.read(done.out, Recording)
     assert recording.event(recording.culprit).call.target == "tanh_backward"
+
+
+CHANGING_LENGTHS = """
+import torch
+import torch.nn.functional as F
+mode = torch.overrides._get_current_function_mode()
+mode.tracer.recorder.gpu.ordinal = {ordinal}
+embedding, head = torch.nn.Embedding(9, 8), torch.nn.Linear(4, 9)
+for length in [20] * 18 + [2, 50, *range(3, 38)]:
+    tokens = torch.tensor([[7] * length, [3] * length])
+    keys, values = embedding(tokens).view(2, length, 2, 4).transpose(1, 2).chunk(2, dim=1)
+    mixed = F.scaled_dot_product_attention(keys, keys, values)[:, 0, : length - 1, [0, 1, 3, 2]]
+    labels = tokens[:, 1:].flatten() + 9 * (length == 37)
+    F.cross_entropy(head(mixed).reshape(-1, 9), labels).backward()
+    print(mode.tracer.journal._ring._written)
+"""
+
+
+def test_steps_of_other_lengths_are_skipped_and_written_with_their_own_sizes(tmp_path):
+    def last_steps(ordinal):
+        (tmp_path / "train.py").write_text(CHANGING_LENGTHS.format(ordinal=ordinal))
+        done = minrepro("trace", "train.py", cwd=tmp_path, out=f"{ordinal}.minrepro")
+        recording = archive.read(done.out, Recording)
+        written = [int(line) for line in done.stdout.split()]
+        calls = [
+            (event.call.target, event.call.args, [each.tensor for each in (*event.operands, *event.outputs)])
+            for event in recording.events
+        ]
+        return calls[-35:], written[-1] - written[-10], recording.scene.has_uncounted_calls
+
+    (skipped, few_bytes, is_uncounted), (recorded, many_bytes, is_also_uncounted) = last_steps(0), last_steps(None)
+    assert skipped == recorded
+    assert few_bytes < 100 < many_bytes
+    assert is_uncounted and not is_also_uncounted

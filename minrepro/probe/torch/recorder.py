@@ -56,7 +56,6 @@ class Callee(NamedTuple):
     is_composite: bool = False  # the calls inside it are recorded in its place
     is_node: bool = False  # of the autograd graph, which no script can call
     takes_lists: bool = False  # of all the model's weights, as an optimiser's calls do
-    indexes: bool = False
     has_checked_gradient: bool = False  # its backward op rejects some values, so those must be seen
     blanking: Blanking | None = None
 
@@ -157,7 +156,6 @@ class Recorder:
                 is_composite=function is _MULTI_HEAD_ATTENTION,
                 blanking=blanking_for(target),
                 takes_lists=bool(_TAKES_LISTS.search(target)),
-                indexes=target.endswith("etitem__"),
                 has_checked_gradient=bool(_CHECKS_GRADIENT.search(target)),
             )
         if len(self._callees) < 20_000:

@@ -18,7 +18,7 @@ import os
 import sys
 import threading
 from types import FrameType
-from typing import Any, Callable, Hashable, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
 
@@ -44,10 +44,11 @@ from .modes import AtenOps, PublicCalls
 from .nodes import BackwardPass, begin_node, failed_node
 from .nonfinite import NonFiniteWatch
 from .optimizers import record_failed_step
-from .recorder import Callee, Record, Recorder, next_sequence
-from .repeats import Repeats, frees_its_graph
+from .recorder import Callee, Recorder, next_sequence
+from .repeats import Glance, Known, Repeats, frees_its_graph
 from .sampling import Keeper, Repeater
 from .scripted import record_scripted_calls
+from .sizes import Sizes
 from .timing import Timer
 
 _C = torch._C
@@ -173,18 +174,18 @@ class Tracer:
     def run(
         self, work: Work, function: Any, callee: Callee, args: Sequence[Any], kwargs: dict[str, Any], aten: bool = False
     ) -> Any:
-        thread, key = self.thread, None
+        thread, seen = self.thread, None
         repeats, is_outermost = thread.repeats, not thread.parent
         if repeats is not None and is_outermost:
             thread.busy = True
             try:
-                key, known = repeats.look(function, callee, args, kwargs)
-                if known is not None:
-                    return self._skip(repeats, known, work, function, callee, args, kwargs)
+                seen, known = repeats.look(function, callee, args, kwargs)
+                if seen is not None and known is not None:
+                    return self._skip(repeats, known, seen[1], work, function, callee, args, kwargs)
             finally:
                 thread.busy = False
             self.catch_up()
-        result = self._record(work, function, callee, args, kwargs, aten, key)
+        result = self._record(work, function, callee, args, kwargs, aten, seen)
         uses_gpu = self.recorder.gpu.ordinal is not None
         if callee.is_backward and is_outermost and uses_gpu and self.recorder.steps >= self.steady_after:
             thread.repeats = repeats or Repeats(self.journal)
@@ -194,7 +195,8 @@ class Tracer:
     def _skip(
         self,
         repeats: Repeats,
-        known: Record,
+        known: Known,
+        sizes: Sizes,
         work: Work,
         function: Any,
         callee: Callee,
@@ -208,7 +210,7 @@ class Tracer:
             result = self._recorded_if_it_raises(work, function, callee, args, kwargs)
         finally:
             self.records_only_errors &= not callee.is_backward
-        repeats.skip(known, sequence, result)
+        repeats.skip(known, sizes, sequence, result)
         if callee.is_backward:
             repeats.end_step()
             with self.journal.guarded():
@@ -224,6 +226,8 @@ class Tracer:
         """The recorder counts a backward pass when it begins."""
         is_unfinished = any(frame.f_code.co_name == "_engine_run_backward" for frame in frames)
         scene["step"] = max(self.recorder.steps - is_unfinished, 0)
+        if self.thread.repeats is not None and self.thread.repeats.has_skipped_other_sizes:
+            scene["has_uncounted_calls"] = True
 
     def forget_repeats(self) -> None:
         self.thread.repeats = None
@@ -236,7 +240,7 @@ class Tracer:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         aten: bool,
-        key: Hashable,
+        seen: Glance | None,
     ) -> Any:
         thread, recorder = self.thread, self.recorder
         parent = thread.parent
@@ -266,8 +270,8 @@ class Tracer:
             thread.busy = True
             try:
                 recorder.end(record, result)
-                if key is not None and thread.repeats is not None:
-                    thread.repeats.learn(key, record)
+                if seen is not None and thread.repeats is not None:
+                    thread.repeats.learn(seen, record)
             except Exception:
                 self.journal.log_fault()
             if state is not None:
