@@ -168,20 +168,21 @@ class _Minimizer(Generic[T]):
 
     def _go_back(self, history: list[T], oracle: Oracle[T]) -> Minimized[T] | None:
         """Reduce again from the last case that fresh processes bear out, if there is one."""
-        had_forks = oracle.evidence.fork_runs or oracle.evidence.isolation is Isolation.FORK
         in_forks = replace(oracle.evidence, isolation=Isolation.FORK)
         reliable = self._last_reliable(history[:-1], oracle.requiring(in_forks))
         if reliable is None:
             return None
-        stricter = [replace(in_forks, cold_runs=_CONFIRMING_COLD_RUNS)]
-        if not had_forks:  # or asking forks again would give the same answers
-            stricter.insert(0, in_forks)
-        for evidence in stricter:
-            new_history, _ = self._reduce_on_same_bug(reliable.case, oracle.requiring(evidence))
-            result = self._verify(new_history[-1], reliable.oracle, RELIABLE)
-            if _holds(result):
-                return result
-        return reliable
+        stricter = replace(in_forks, cold_runs=_CONFIRMING_COLD_RUNS)
+        new_history, _ = self._reduce_on_same_bug(reliable.case, oracle.requiring(stricter))
+        result = self._verify(new_history[-1], reliable.oracle, RELIABLE)
+        return result if _holds(result) else reliable
+
+    def _again_in_forks(self, history: list[T], oracle: Oracle[T]) -> tuple[list[T], Oracle[T]]:
+        """Reduce again, in forks, from the last case that fails in one. Return the whole history and that oracle."""
+        oracle = oracle.requiring(replace(oracle.evidence, isolation=Isolation.FORK))
+        start = _last_that_holds(history, lambda case: oracle.shows(case, Isolation.FORK))
+        later, oracle = self._reduce_on_same_bug(start, oracle)
+        return [*history[: history.index(start)], *later], oracle
 
     def _as_flaky(self, history: list[T], oracle: Oracle[T], rate: float) -> Minimized[T]:
         """Reduce with many runs of each candidate, and deliver the result as flaky."""
@@ -217,6 +218,10 @@ class _Minimizer(Generic[T]):
         """Reduce and deliver. If the gate disagrees, try stricter evidence, and then treat the failure as flaky."""
         history, oracle = self._reduce_on_same_bug(first, oracle)
         result = self._verify(history[-1], oracle, RELIABLE)
+        had_forks = oracle.evidence.fork_runs or oracle.evidence.isolation is Isolation.FORK
+        if not _holds(result) and not had_forks:  # a used worker has misled, and forks cost less than fresh processes
+            history, oracle = self._again_in_forks(history, oracle)
+            result = self._verify(history[-1], oracle, RELIABLE)
         if _holds(result):
             return result
         reliable = self._go_back(history, oracle)

@@ -53,7 +53,7 @@ class Xla:
             # The script sets its own flags before its imports, so ours are added at the first of those.
             dumping = f'__import__("os").environ["XLA_FLAGS"] = {script.env.get("XLA_FLAGS", "") + flags!r}\n'
             source = re.sub(r"(?m)^(?=(import|from) (jax|tensorflow))", lambda _: dumping, script.source, count=1)
-            run(replace(script, source=source), Isolation.COLD)
+            run(xla_flags.for_a_fork(replace(script, source=source)), Isolation.FORK)
             dumps = [found for path in sorted(Path(folder).iterdir()) if (found := _DUMP.fullmatch(path.name))]
         own = [found for found in dumps if _OF_THE_SCRIPT.search(found[1])] or dumps
         return list(dict.fromkeys(found[2] for found in own if found[2] != "pipeline-start"))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
 from minrepro.model.program import Program
+from minrepro.model.script import Script
 
 _UNKNOWN = re.compile(r"Unknown flags? in (?:TF_)?XLA_FLAGS:((?: +--\S+)+)")
 
@@ -28,6 +29,16 @@ def adding(flag: str) -> Callable[[Program], Program]:
         return replace(program, env={**program.env, "XLA_FLAGS": " ".join(flags)})
 
     return rewrite
+
+
+def for_a_fork(script: Script) -> Script:
+    """Return a script that sets its own XLA_FLAGS as one that a new fork can run, whatever those flags are.
+
+    XLA reads them at its first use, and not at the import. A spare worker has used it already, so the script asks for a
+    parent of its own, which keeps none.
+    """
+    env = {name: value for name, value in script.env.items() if name != "XLA_FLAGS"}
+    return replace(script, env=env, preload=("os",))
 
 
 def without(env: Mapping[str, str], flags: Collection[str]) -> dict[str, str]:

@@ -43,6 +43,7 @@ def test_goes_back_when_warm_workers_mislead(threads):
     )
     assert (result.case, result.delivered.holds) == (11, True)
     assert result.oracle.evidence.isolation is Isolation.FORK
+    assert len(fresh_runs(result.oracle)) == 6  # of the case that did not hold, and of the result
 
 
 def test_asks_fresh_processes_when_forks_mislead_too(threads):

@@ -11,6 +11,7 @@ from minrepro.engine.trials import FULL_RUN_S
 from minrepro.explain import earned
 from minrepro.explain.below.subject import Addition, Verified
 from minrepro.explain.earned import Earned
+from minrepro.frameworks import xla_flags
 from minrepro.frameworks.compilers import Compiler
 from minrepro.model.program import Program
 from minrepro.model.report import Avoidance
@@ -32,9 +33,13 @@ class _Search:
 
     def observe(self, program: Program, switches: Sequence[Variant]) -> Observation:
         changed = functools.reduce(lambda each, switch: switch.applied(each), switches, program)
+        script, isolation = self._case.programs.awaited(changed), self._case.oracle.evidence.isolation
         # A warm worker is bound to its variables, and one for each of many values would fill the memory.
-        isolation = self._case.oracle.evidence.isolation if changed.env == program.env else Isolation.COLD
-        outcome = self._trials.run(self._case.programs.awaited(changed), isolation, FULL_RUN_S)
+        if changed.env.get("XLA_FLAGS") != program.env.get("XLA_FLAGS"):
+            script, isolation = xla_flags.for_a_fork(script), Isolation.FORK
+        elif changed.env != program.env:
+            isolation = Isolation.COLD
+        outcome = self._trials.run(script, isolation, FULL_RUN_S)
         return self._case.oracle.judge(changed, outcome)
 
     def _in_parts(self, switches: Sequence[Variant]) -> list[Sequence[Variant]]:
