@@ -81,7 +81,8 @@ def _in_words(parting: Parting) -> str:
     if parting.kind == "op":
         return f"The first op with equal inputs and a different output is {call}.{_distance_in_words(parting)}"
     if parting.kind == "arguments":
-        return f"The runs part at {call}. It gets equal tensors, but other arguments."
+        advice = "Only a digest of those is recorded, so compare the settings that this line uses."
+        return f"The runs part at {call}. It gets equal tensors, but other arguments. {advice}"
     if parting.kind == "random":
         return f"The random numbers already differ, and so do the initial weights or the data made of them: {call}."
     if parting.kind == "spelling":

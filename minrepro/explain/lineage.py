@@ -17,7 +17,8 @@ _MOVES_VALUES = re.compile(
     r"to|cuda|cpu|contiguous|clone|detach|pin_memory|long|int|float|half|bfloat16|double|type(_as)?|cast|astype"
     r"|view(_as)?|reshape|(un)?flatten|(un)?squeeze|expand(_as|_?dims)?|repeat|permute|transpose|t|movedim|identity"
     r"|unbind|chunk|split|getitem|narrow|select|(strided)?slice|stack|pack|(con)?cat(v2|enate)?"
-    r"|convert_element_type|broadcast_in_dim"
+    r"|flip(lr|ud)?|roll|rot90|rev|reverse(v2)?|tile|repeat_interleave|swap(axes|dims)|moveaxis|ravel|broadcast_?to"
+    r"|index_select|[hvd]stack|convert_element_type|broadcast_in_dim"
 )
 _READS_DATA = re.compile(r"IteratorGetNext|OptionalGetValue")
 _MOST_STEPS = 2000

@@ -131,7 +131,7 @@ def test_an_index_is_followed_to_where_it_was_computed(tmp_path):
         labels[3] = 4  # here
         for epoch in range(2):
             for i, x in enumerate(torch.ones(3, 4, 4)):
-                torch.nn.functional.cross_entropy(x, labels.clone().view(-1) if epoch else labels * 0)
+                torch.nn.functional.cross_entropy(x, labels.clone().flip(0).view(-1) if epoch else labels * 0)
     """
     found, line = incident(tmp_path, source)
     assert found.origins == (f"target got its values from __setitem__ at {line}",)

@@ -72,6 +72,23 @@ def test_a_late_step_is_looked_at_again(tmp_path, source, expected):
     op, location = origin(recording)
     assert op == expected and recording.scene.turns[-1].turn == 31
     assert location == line or recording.failure.phase == "backward"
+    assert recording.framework != "torch" or recording.scene.step == 30
+
+
+@pytest.mark.parametrize("bad_turn", [5, 73], ids=["watched closely", "replayed"])
+def test_the_turn_is_that_of_the_spoilt_gradient_and_not_of_the_update(tmp_path, bad_turn):
+    source = f"""
+        import torch
+        weight = torch.nn.Parameter(torch.ones(4))
+        optimizer = torch.optim.SGD([weight], 1e-3)
+        for turn in range(1, 90):
+            (weight.square().sum() * (turn != {bad_turn})).sqrt().backward()
+            if turn % 3 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    """
+    scene = traced(tmp_path, source)[0].scene
+    assert (scene.turns[-1].turn, scene.step) == (bad_turn, bad_turn - 1)
 
 
 FOUND = {

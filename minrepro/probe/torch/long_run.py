@@ -106,7 +106,7 @@ class LongRun:
             self._scaler_checks += "unscale" in callee.target
             return work()
         losses = tensors_in(args[:1])[:1] if callee.is_backward else []
-        reading = self._before_backward(losses[0]) if losses else None
+        reading = self._before_backward(tape, losses[0]) if losses else None
         try:
             arguments = tape.arguments(callee, args, kwargs)
         except RuntimeError:  # a tensor with no memory of its own, as under vmap
@@ -183,10 +183,11 @@ class LongRun:
 
     # Checking
 
-    def _before_backward(self, loss: Any) -> Reading | None:
+    def _before_backward(self, tape: Tape, loss: Any) -> Reading | None:
         """Check the last update, and begin to read the loss if it is one number."""
         with self._unseen():
             self._check_weights()
+            tape.note_moment(self.watch.moment())
             if loss.numel() == 1 and loss.is_floating_point():
                 return Reading(loss)
         return None
@@ -250,6 +251,9 @@ class LongRun:
                 self.watch.mark(copy, suspect)
             return copy
 
+        def go_to(moment: SceneDescription | None) -> None:
+            self.watch.replayed_moment = moment
+
         self._watch_closely()
         for tensors, source in loaded:
             self.watch.note_loaded(tensors, source)
@@ -257,8 +261,9 @@ class LongRun:
         try:
             is_seen = any(map(hiding.is_ours, hiding.function_modes()))
             with contextlib.nullcontext() if is_seen else self._mode.pushed():
-                return tape.replay(copy_of, weights, with_gradients, wanted)
+                return tape.replay(copy_of, weights, with_gradients, go_to, wanted)
         finally:
+            self.watch.replayed_moment = None
             self._thread.busy = was_busy
 
     def _take_error(self, error: BaseException) -> None:
@@ -278,6 +283,7 @@ class LongRun:
 
     def _amend_scene(self, _: Sequence[FrameType], scene: SceneDescription) -> None:
         scene.update(self._replayed_scene)
+        scene.update(self.watch.stopped_moment)
 
     # Hooks
 

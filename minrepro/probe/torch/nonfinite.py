@@ -17,10 +17,12 @@ from typing import Any, NamedTuple, Sequence
 
 import torch
 
+from .. import loops
 from ..journal import Stop
 from ..locations import format_line, is_own, user_line
 from ..marks import is_from_a_call
 from ..non_finite import FINITE, INFINITE, NAN, Losses, Source, finding, stop_at_op, stop_at_source
+from ..protocol import SceneDescription
 from .recorder import Callee, Recorder
 from .tensors import local_tensor, tensors_in
 from .transforms import example_of, examples, levels_of, unwrapped
@@ -46,6 +48,7 @@ class Suspect(NamedTuple):
     values: dict[int, list[Any]] | None = None  # the operands of this call, and of its forward calls, by serial
     nan_from: str | None = None  # the later call that has made a NaN of its infinity
     formula: str | None = None  # the method of one of PyTorch's distributions that has made the call
+    moment: SceneDescription | None = None  # the step and the turns of the script's loops at that call
 
     @property
     def may_be_a_mask(self) -> bool:
@@ -130,6 +133,14 @@ class NonFiniteWatch:
         self._examined: Suspect | None = None  # the script has tested such a value, and computed no float since
         self.in_gradient: Suspect | None = None  # it has spoilt a gradient of the last backward pass
         self._skipped_steps = -1  # until a loss scaler shows itself
+        self._backward_moment = SceneDescription()  # its nodes may run on a thread that has none of the script's frames
+        self.replayed_moment: SceneDescription | None = None  # when the calls that are made again were first made
+        self.stopped_moment = SceneDescription()  # of the suspect at which the run is stopped
+
+    def moment(self) -> SceneDescription:
+        """Return the step and the turns of the script's loops."""
+        now = SceneDescription(step=self._recorder.steps, turns=loops.turns_here(sys._getframe()))
+        return self.replayed_moment or now
 
     # Following a value
 
@@ -158,6 +169,7 @@ class NonFiniteWatch:
         operands = self._running = tensors_in([*args, *(value for name, value in kwargs.items() if name != "out")])
         if callee.is_backward and operands:
             self.in_gradient = None
+            self._backward_moment = self.replayed_moment or {**self.moment(), "step": self._recorder.steps - 1}
             self.take_loss(operands[0])
         elif READS.search(callee.target) or _ASSERTS.search(callee.target):
             self.take_shown(operands[:1], is_a_number=True)
@@ -215,9 +227,9 @@ class NonFiniteWatch:
             suspect = Suspect(level, here("data" if is_meant else "unseen"))
         if suspect is None:
             values = {serial: _operands_behind(tensor, level, originals), **self._forward_values(node)}
-            suspect = Suspect(
-                level, None, serial, callee.target, given, bool(node), values, formula=_formula_under_way()
-            )
+            suspect = Suspect(level, None, serial, callee.target, given, bool(node), values)
+            moment = self.moment() if node is None else self._backward_moment
+            suspect = suspect._replace(formula=_formula_under_way(), moment=moment)
         if level == NAN > suspect.level and suspect.nan_from is None and not suspect.in_backward:
             suspect = suspect._replace(nan_from=_in_words(callee, node))
         self.mark(tensor, suspect)
@@ -291,6 +303,7 @@ class NonFiniteWatch:
         journal = self._recorder.journal
         if journal.has_stopped:
             return
+        self.stopped_moment = suspect.moment or self.replayed_moment or SceneDescription()
         if suspect.source is not None:
             stop_at_source(journal, suspect.source, suspect.level, self.losses)
             return

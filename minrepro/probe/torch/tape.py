@@ -11,6 +11,7 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 import torch
 
 from ..frames import as_if_at
+from ..protocol import SceneDescription
 from . import contexts
 from .nonfinite import WRITES_IN_PLACE
 from .recorder import Callee
@@ -66,6 +67,7 @@ class Tape:
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
+        self._moments: dict[int, SceneDescription] = {}  # of each backward pass, by the number of its entry
         self._numbers: dict[tuple[int, int], _Result] = {}
         self._count = 0
         self._bytes = 0
@@ -100,12 +102,22 @@ class Tape:
         args, kwargs = arguments
         self.entries.append(Entry(function, callee, args, kwargs, contexts.flags(), line, range(first, self._count)))
 
+    def note_moment(self, moment: SceneDescription) -> None:
+        """Say when the next call is made, which is a backward pass. The calls since the last one count as its own."""
+        self._moments[len(self.entries)] = moment
+
     def replay(
-        self, copy_of: Callable[[Any], Any], weights: Mapping[int, Any], with_gradients: bool, wanted: Any = None
+        self,
+        copy_of: Callable[[Any], Any],
+        weights: Mapping[int, Any],
+        with_gradients: bool,
+        go_to: Callable[[SceneDescription | None], None],
+        wanted: Any = None,
     ) -> Any:
         """Make the calls again, each as if from its own line, and return the new counterpart of the tensor `wanted`.
 
         `weights` holds older values, by the ids of the parameters. No tensor of the script's is written to.
+        `go_to` is told before each call when that was first made, or None if no backward pass has followed it.
         """
         results: dict[int, Any] = {}
         inputs: dict[int, Any] = {}
@@ -124,7 +136,8 @@ class Tape:
             torch.set_rng_state(self._cpu_random)
             if self._gpu_random is not None:
                 torch.cuda.set_rng_state(self._gpu_random)
-            for entry in self.entries:
+            for number, entry in enumerate(self.entries):
+                go_to(next((moment for end, moment in self._moments.items() if end >= number), None))
                 if self._is_replayed(entry, with_gradients):
                     # A call fails here whose graph a custom function had tied together, and then all that need it.
                     with contextlib.suppress(RuntimeError, KeyError), _under(entry.flags, with_gradients):

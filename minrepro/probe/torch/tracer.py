@@ -377,13 +377,13 @@ def install(journal: Journal) -> None:
     guarded(_watch_backward_passes, tracer)
     guarded(record_scripted_calls, tracer.recorder, tracer.dispatch_mode, tracer.is_watching)
     guarded(record_library_functions, tracer, tracer.long_run and tracer.long_run.stay_close)
-    if tracer.long_run is not None:
-        guarded(tracer.long_run.install)
     tracer.enter_thread()
     _trace_new_threads(tracer)
     journal.on_error += [tracer.catch_up, tracer.recorder.gpu.note_peak]
     journal.on_error.append(functools.partial(record_failed_step, tracer.recorder))
     journal.on_scene += [tracer.note_step, name_layers]
+    if tracer.long_run is not None:  # after those, since it puts the step back to where the trouble began
+        guarded(tracer.long_run.install)
     describe_when_short(journal, tracer.recorder.memory.describe)
     os.register_at_fork(after_in_child=tracer.forget_repeats)
     imports.watch("torch._dynamo.variables.torch_function", lambda: guarded(hiding.hide_from_dynamos_trace))
