@@ -117,7 +117,8 @@ class _Minimizer(Generic[T]):
 
     def _verify_first_case_early(self) -> None:
         share = _EARLY_SHARE * self._trials.budget.remaining
-        holds_up_trials = self._oracle.subject.render(self._best).runs_alone
+        has_few_jobs = self._trials.runner.jobs <= RELIABLE.batches[0]
+        holds_up_trials = has_few_jobs or self._oracle.subject.render(self._best).runs_alone
         self._gate_budget.sleep(share if holds_up_trials else min(share, _EARLY_AFTER_S))
         self._delivery(self._found.guess.program, self._oracle, RELIABLE)
 

@@ -39,6 +39,16 @@ WITH_A_CONDITION = (
     "torch_streetseg",
     "tensorflow_autoencoder",
 )  # it takes hundreds of trials
+# Two test processes fill two cores, so a costly trial that is started ahead only takes time from the other. With four
+# jobs the passes are rehearsed, and the inquiries run side by side.
+JOBS = {
+    "torch_gan": 4,
+    "torch_compile_area": 1,
+    "torch_compile_flex": 1,
+    "torch_compile_inplace": 1,
+    "torch_wrong_slots": 1,
+    "jax_wrong_colour_flow": 1,
+}
 
 
 # The gaps that docs/frameworks.md lists: there, only a slice of the code fails, and that takes minutes.
@@ -98,7 +108,8 @@ def test_case(folder, tmp_path):
     if folder.name in GAPS and version(GAPS[folder.name][0]).startswith(GAPS[folder.name][1]):
         pytest.xfail("a known gap of this release")
     work = shutil.copytree(folder, tmp_path / "work", ignore=shutil.ignore_patterns("best.py", "case.json"))
-    arguments = *case.get("options", []), "train.py", *case["args"]
+    jobs = ("--jobs", JOBS[folder.name]) if folder.name in JOBS else ()
+    arguments = *case.get("options", []), *jobs, "train.py", *case["args"]
     wants_condition = folder.name in WITH_A_CONDITION or folder.parent.name == "gpu"
     done = minrepro("run", *arguments, cwd=work, env=case.get("env"), condition=wants_condition)
     has_the_cases_error = re.search(case["expect"] or "", done.stdout + done.stderr)
