@@ -12,7 +12,8 @@ import numpy as np
 
 from minrepro.engine.trials import FULL_RUN_S, Trials
 from minrepro.frameworks.base import Framework
-from minrepro.frameworks.writer import Writer, quoted
+from minrepro.frameworks.spelling import quoted
+from minrepro.frameworks.writer import Writer
 from minrepro.model.program import Program
 from minrepro.model.script import Script
 from minrepro.symptoms.two_sides import Evaluated

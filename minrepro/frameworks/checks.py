@@ -6,7 +6,8 @@ import abc
 from collections.abc import Callable
 from dataclasses import replace
 
-from minrepro.frameworks.writer import Body, Writer, indented
+from minrepro.frameworks.spelling import indented
+from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.program import Region
 from minrepro.model.tensor import Tensor
 from minrepro.model.variant import Variant

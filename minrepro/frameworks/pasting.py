@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 
-from minrepro.frameworks.writer import Writer, indented
+from minrepro.frameworks.spelling import indented
+from minrepro.frameworks.writer import Writer
 from minrepro.model.literals import Ref
 from minrepro.model.program import Call, Program
 from minrepro.model.tensor import Values

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from minrepro.frameworks.writer import BATCH_SIZE, Body, Writer, tuple_text
+from minrepro.frameworks.spelling import tuple_text
+from minrepro.frameworks.writer import BATCH_SIZE, Body, Writer
 from minrepro.model.program import Region
 from minrepro.model.tensor import Tensor
 

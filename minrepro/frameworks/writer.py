@@ -5,19 +5,18 @@ from __future__ import annotations
 import abc
 import itertools
 import keyword
-import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from minrepro.frameworks.spelling import indented, list_text, number_text, numpy_values, quoted, tuple_text
 from minrepro.model.expressions import as_call
 from minrepro.model.literals import ELLIPSIS, Apply, Lambda, Parameter, Ref, Slice, Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, CallResult, Program, Region
 from minrepro.model.script import OBSERVE, Script
 from minrepro.model.tensor import Data, Tensor
 
-INDENT = "    "
 MAX_LITERAL_ELEMENTS = 16
 BATCH_SIZE = "batch_size"  # an option of a vmap region. Without it, the batch has one item.
 _INLINE_WIDTH = 64
@@ -38,38 +37,6 @@ _SHORT_NAMES = {
     **{name: (name,) for name in ("grid", "target", "labels", "logits", "src", "lengths", "h", "c")},
 }
 _SHORT_NAME_OF = {long: short for short, longs in _SHORT_NAMES.items() for long in longs}
-
-
-def quoted(text: str) -> str:
-    """Return a string literal, whatever the text holds."""
-    literal = ascii(text)
-    return f'"{literal[1:-1]}"' if literal[0] == "'" and '"' not in literal else literal
-
-
-def number_text(number: complex) -> str:
-    if isinstance(number, complex):
-        return f"complex({number_text(number.real)}, {number_text(number.imag)})"
-    return f'float("{number}")' if isinstance(number, float) and not math.isfinite(number) else repr(number)
-
-
-def tuple_text(items: Iterable[object]) -> str:
-    texts = [str(item) for item in items]
-    return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
-
-
-def numpy_values(tensor: Tensor) -> str:
-    """Return the expression with which numpy follows a tensor's recipe."""
-    values, shape = tensor.values, tuple_text(tensor.shape)
-    if not values.is_random:
-        return f"np.full({shape}, {number_text({'zeros': 0, 'ones': 1}.get(values.kind, tensor.constant))})"
-    if not tensor.is_float:
-        return f"np.random.randint({max(int(values.number), 2)}, size={shape})"
-    scale = "" if values.number == 1 else f" * {number_text(values.number)}"
-    return f"np.random.{'randn' if values.kind == 'normal' else 'rand'}({', '.join(map(str, tensor.shape))}){scale}"
-
-
-def indented(lines: Iterable[str]) -> list[str]:
-    return [INDENT + line if line else line for line in lines]
 
 
 @dataclass
@@ -254,7 +221,7 @@ class Writer(abc.ABC):
         if tensor.dtype in _UNSPOKEN_DTYPES and data.array.dtype != tensor.dtype:
             data = Data(data.array.astype(tensor.dtype))
         if data.array.size <= MAX_LITERAL_ELEMENTS and data.array.size:
-            return _list_text(data.array.tolist(), str(data.array.dtype))
+            return list_text(data.array.tolist(), str(data.array.dtype))
         self.files[f"{name}.npy"] = data
         return f'np.load(Path(__file__).with_name("{name}.npy"))'
 
@@ -454,11 +421,3 @@ def _unbracketed(expression: str) -> str:
         if depth == 0 or (depth == 1 and character == ","):
             return expression
     return expression[1:-1] or expression
-
-
-def _list_text(item: object, dtype: str) -> str:
-    if isinstance(item, list):
-        return f"[{', '.join(_list_text(inner, dtype) for inner in item)}]"
-    if isinstance(item, float) and dtype != "float64":
-        item = float(f"{item:.8g}")
-    return number_text(item) if isinstance(item, int | float | complex) else "0"

@@ -34,11 +34,10 @@ def adding(flag: str) -> Callable[[Program], Program]:
 def for_a_fork(script: Script) -> Script:
     """Return a script that sets its own XLA_FLAGS as one that a new fork can run, whatever those flags are.
 
-    XLA reads them at its first use, and not at the import. A spare worker has used it already, so the script asks for a
-    parent of its own, which keeps none.
+    XLA reads them at its first use, and not at the import. A spare worker has used it already.
     """
     env = {name: value for name, value in script.env.items() if name != "XLA_FLAGS"}
-    return replace(script, env=env, preload=("os",))
+    return replace(script, env=env, suits_spare_worker=False)
 
 
 def without(env: Mapping[str, str], flags: Collection[str]) -> dict[str, str]:

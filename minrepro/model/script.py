@@ -35,6 +35,7 @@ class Script:
     on_gpu: bool = False
     preallocates: bool = False  # in a fresh process it takes most of the device's memory, so those run in turns
     preload: tuple[str, ...] | None = ()  # modules for its fork parent to import; None if no fork may run it
+    suits_spare_worker: bool = True  # it may run in a fork that has opened the device beforehand
     reads_working_folder: bool = False
     hangs_after: float | None = None  # it starts ranks, and has hung once all have been at rest for these seconds
     writes: tuple[str, ...] = ()  # text files that a cold run brings back from its folder

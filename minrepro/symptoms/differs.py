@@ -11,7 +11,8 @@ import numpy as np
 
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.frameworks.writer import Writer, number_text, quoted
+from minrepro.frameworks.spelling import number_text, quoted
+from minrepro.frameworks.writer import Writer
 from minrepro.model.errors import Stopped
 from minrepro.model.failure import Failure
 from minrepro.model.program import Program

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Sequence
 
 from minrepro.frameworks.checks import Checks
-from minrepro.frameworks.writer import indented
+from minrepro.frameworks.spelling import indented
 from minrepro.reduce.source import text
 from minrepro.reduce.source.tree import code
 

@@ -205,14 +205,14 @@ class Slow(OwnCheck):
         faster.sort(key=lambda pair: pair[0].fast)
         best_times, best = faster[0]
         how = ", on one thread" if framework.checks.times_one_thread and not first.on_gpu else ""
-        # They collide about as yours do, but the time may differ many times over.
-        indices = ", on made-up indices" if any(not tensor.is_float for tensor in first.inputs.values()) else ""
-        how += indices
+        # Made-up indices collide about as yours do, but the time may differ many times over.
+        made_up = ", on made-up values" if any(not tensor.is_float for tensor in first.inputs.values()) else ""
+        how += made_up
         ways = []
         for times, variant in (pair for pair in faster if pair[1].keeps_result):
             text = f"the same call {variant.name} ({in_words(times.fast)} in place of {in_words(times.slow)}{how})"
             slowdown = round(times.fast / best_times.fast, 2)
             ways.append(Avoidance(text, "workaround", _pasted(first, variant, framework), slowdown))
         subject = "The same computation" if best.keeps_result else "The call"
-        text = f"{subject} is {best_times.slow / best_times.fast:,.0f} times as fast {_in_words(best)}{indices}."
+        text = f"{subject} is {best_times.slow / best_times.fast:,.0f} times as fast {_in_words(best)}{made_up}."
         return Cause("environment" if best.is_a_choice else "library", text), tuple(ways)

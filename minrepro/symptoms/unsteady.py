@@ -8,7 +8,8 @@ from typing import Any
 
 from minrepro.frameworks import framework_named
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.frameworks.writer import Writer, indented
+from minrepro.frameworks.spelling import indented
+from minrepro.frameworks.writer import Writer
 from minrepro.model.details import SampledCall
 from minrepro.model.plurals import counted
 from minrepro.model.program import Check, Program

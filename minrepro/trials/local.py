@@ -154,7 +154,8 @@ class LocalRunner:
     def _run_in_worker(
         self, script: Script, isolation: Isolation, folder: Path, log: Path, timeout: float, budget: Budget
     ) -> Outcome:
-        key = ParentKey(script.framework, tuple(sorted(script.env.items())), script.preload or ())
+        variables = tuple(sorted(script.env.items()))
+        key = ParentKey(script.framework, variables, script.preload or (), script.suits_spare_worker)
         request = TrialRequest(
             folder=str(folder),
             log=str(log),

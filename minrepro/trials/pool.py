@@ -24,6 +24,7 @@ class ParentKey(NamedTuple):
     framework: str
     variables: tuple[tuple[str, str], ...]
     preload: tuple[str, ...] = ()
+    may_keep_spares: bool = True
 
 
 class WorkerPool:

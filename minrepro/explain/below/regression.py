@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from minrepro.engine.deliver import Wrapping
 from minrepro.engine.trials import FULL_RUN_S
 from minrepro.explain.below.subject import Addition, Verified
+from minrepro.frameworks.spelling import indented
 from minrepro.frameworks.upstream import UpstreamStyle
-from minrepro.frameworks.writer import Writer, indented
+from minrepro.frameworks.writer import Writer
 from minrepro.model.program import Program
 from minrepro.model.report import Note
 from minrepro.model.script import Script

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minrepro.frameworks.jax.render import JaxWriter
 from minrepro.frameworks.pasting import NUMPY_SAMPLE, Paste
-from minrepro.frameworks.writer import indented
+from minrepro.frameworks.spelling import indented
 from minrepro.model.program import Program
 
 

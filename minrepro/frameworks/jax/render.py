@@ -7,8 +7,9 @@ from dataclasses import replace
 
 from minrepro.frameworks.jax import tensors
 from minrepro.frameworks.jax.calls import DONATES, KERNELS, OPERATORS, SHARD_MAP
+from minrepro.frameworks.spelling import indented, tuple_text
 from minrepro.frameworks.transforms import CONSTANT, Transform, Transforms
-from minrepro.frameworks.writer import Body, Writer, indented, tuple_text
+from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.expressions import nodes
 from minrepro.model.literals import Apply, Parameter, Ref, Symbol, Value, leaves
 from minrepro.model.program import Arg, Call, Region

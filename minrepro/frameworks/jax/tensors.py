@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from minrepro.frameworks.writer import number_text, tuple_text
+from minrepro.frameworks.spelling import number_text, tuple_text
 from minrepro.model.tensor import Tensor
 
 

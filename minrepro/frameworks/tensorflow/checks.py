@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from minrepro.frameworks.checks import Checks
 from minrepro.frameworks.pasting import respelled, under_context
-from minrepro.frameworks.writer import Writer, indented
+from minrepro.frameworks.spelling import indented
+from minrepro.frameworks.writer import Writer
 from minrepro.model.program import Region
 from minrepro.model.variant import Variant
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from minrepro.frameworks.pasting import NUMPY_SAMPLE, Paste
+from minrepro.frameworks.spelling import indented
 from minrepro.frameworks.tensorflow.render import TensorFlowWriter
-from minrepro.frameworks.writer import indented
 from minrepro.model.program import Program
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from minrepro.frameworks.spelling import indented, quoted
 from minrepro.frameworks.tensorflow import tensors
 from minrepro.frameworks.tensorflow.calls import LOOP, OPEN_SHAPES, SHAPES_ONLY, TAPE
-from minrepro.frameworks.writer import Body, Writer, indented, quoted
+from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.literals import Value
 from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor

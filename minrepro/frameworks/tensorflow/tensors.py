@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from minrepro.frameworks.writer import number_text
+from minrepro.frameworks.spelling import number_text
 from minrepro.model.tensor import Tensor
 
 _RANDOM_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32", "int64")

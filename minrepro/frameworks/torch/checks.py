@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from minrepro.frameworks.checks import Checks
 from minrepro.frameworks.pasting import respelled, under_context
+from minrepro.frameworks.spelling import indented
 from minrepro.frameworks.torch import calls, regions
-from minrepro.frameworks.writer import Body, Writer, indented
+from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.program import Region
 from minrepro.model.variant import Variant
 

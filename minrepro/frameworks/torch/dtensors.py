@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from minrepro.frameworks.spelling import quoted, tuple_text
 from minrepro.frameworks.torch.regions import GROUP_OF_ONE
-from minrepro.frameworks.writer import quoted, tuple_text
 from minrepro.model.program import Program
 from minrepro.model.strides import Shape
 from minrepro.model.tensor import Tensor

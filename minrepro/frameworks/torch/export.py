@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from minrepro.frameworks.call_view import CallView
 from minrepro.frameworks.domains import Departure
-from minrepro.frameworks.writer import Body, Writer, indented, tuple_text
+from minrepro.frameworks.spelling import indented, tuple_text
+from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.program import Program, Region
 from minrepro.model.variant import Variant
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from minrepro.frameworks.call_view import CallView
 from minrepro.frameworks.domains import Departure
-from minrepro.frameworks.writer import Writer, quoted
+from minrepro.frameworks.spelling import quoted
+from minrepro.frameworks.writer import Writer
 from minrepro.model.literals import Ref, leaves
 from minrepro.model.program import Arg, Call
 from minrepro.probe.layout import OPTIMIZER_STATE, OPTIMIZERS

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from minrepro.frameworks.pasting import Paste
+from minrepro.frameworks.spelling import indented
 from minrepro.frameworks.torch.calls import RNN_MODULES
 from minrepro.frameworks.torch.render import TorchWriter
-from minrepro.frameworks.writer import indented
 from minrepro.model.program import Call, Program
 from minrepro.model.variant import Templates
 

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from minrepro.frameworks.base import ProgramGuess
-from minrepro.frameworks.writer import Writer, indented
+from minrepro.frameworks.spelling import indented
+from minrepro.frameworks.writer import Writer
 from minrepro.model.guess import Guess
 from minrepro.model.literals import Ref, Value
 from minrepro.model.program import MAX_WORLD_SIZE, Arg, Call, Program, Region

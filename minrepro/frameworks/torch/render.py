@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from minrepro.frameworks.spelling import indented
 from minrepro.frameworks.torch import dtensors, export, kernels, optimizers, ranks, regions, tensors
 from minrepro.frameworks.torch.calls import (
     BACKWARD,
@@ -18,7 +19,7 @@ from minrepro.frameworks.torch.calls import (
     library_modules,
 )
 from minrepro.frameworks.torch.settings import default_dtype, setting_lines
-from minrepro.frameworks.writer import Body, Writer, indented
+from minrepro.frameworks.writer import Body, Writer
 from minrepro.model.literals import Apply, Parameter, Ref, Slice, Value, leaves
 from minrepro.model.program import Arg, Call, Region
 from minrepro.model.tensor import Tensor

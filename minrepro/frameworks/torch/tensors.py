@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from minrepro.frameworks.writer import number_text, quoted, tuple_text
+from minrepro.frameworks.spelling import number_text, quoted, tuple_text
 from minrepro.model.strides import Shape, axis_order, dense_strides, restrided
 from minrepro.model.tensor import INFERENCE, Tensor
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from minrepro.frameworks.base import KERNEL_PREFIX
+from minrepro.frameworks.spelling import indented
 from minrepro.frameworks.upstream import UpstreamStyle, with_unittest
-from minrepro.frameworks.writer import Writer, indented
+from minrepro.frameworks.writer import Writer
 
 _PLAIN = with_unittest(
     "torch.cuda.is_available()",

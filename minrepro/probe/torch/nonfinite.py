@@ -139,8 +139,9 @@ class NonFiniteWatch:
 
     def moment(self) -> SceneDescription:
         """Return the step and the turns of the script's loops."""
-        now = SceneDescription(step=self._recorder.steps, turns=loops.turns_here(sys._getframe()))
-        return self.replayed_moment or now
+        if self.replayed_moment:
+            return self.replayed_moment
+        return SceneDescription(step=self._recorder.steps, turns=loops.turns_here(sys._getframe()))
 
     # Following a value
 

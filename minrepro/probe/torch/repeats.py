@@ -84,8 +84,7 @@ class Repeats:
         form = [self._position, function, _is_grad_enabled(), _is_autocast_enabled(), _open.contexts, *kwargs]
         sizes: Sizes = []
         try:
-            if callee.blanking is not None:
-                args, kwargs = callee.blanking(args, kwargs)
+            args, kwargs = callee.without_data(args, kwargs)
             glance((*args, *kwargs.values()) if kwargs else args, form, sizes)
             key = (*form, *settings.snapshot()) if callee.is_backward or "attention" in callee.target else tuple(form)
             known = None if self._is_recording else self._known.get(key)

@@ -174,11 +174,15 @@ class Search:
             if not self._problem.subject.has_slow_trials:  # the smaller may be a count that a compiler unrolls
                 yield {a: 1, b: x * y}
 
-    def _saves_much(self, move: Sizes) -> bool:
+    def _elements_saved(self, move: Sizes) -> int:
+        """Return how many elements fewer the program has after a move. One that cannot be built saves none."""
         rules = self._problem.subject.rules
         moved = self._parameters.build({**self.sizes, **move})
-        elements = count_elements(self._problem.best, rules)
-        return moved is not None and count_elements(moved, rules) <= elements - elements / _LEAST_SAVED_ONE_IN
+        return 0 if moved is None else count_elements(self._problem.best, rules) - count_elements(moved, rules)
+
+    def _saves_much(self, move: Sizes) -> bool:
+        elements = count_elements(self._problem.best, self._problem.subject.rules)
+        return self._elements_saved(move) * _LEAST_SAVED_ONE_IN >= max(elements, 1)
 
     def _factored(self, larger: str, smaller: str) -> Iterator[Sizes]:
         """A reshape makes one size a factor of another."""
@@ -216,9 +220,7 @@ class Search:
         return False
 
     def _costs_elements(self, name: str) -> bool:
-        rules = self._problem.subject.rules
-        larger = self._parameters.build({**self.sizes, name: 2 * self.sizes[name]})
-        return larger is not None and count_elements(larger, rules) > count_elements(self._problem.best, rules)
+        return self._elements_saved({name: 2 * self.sizes[name]}) < 0
 
     def run(self) -> None:
         self.cap()
