@@ -13,7 +13,7 @@ from minrepro.engine.observing import observed
 from minrepro.engine.same_bug import FirstProgram, has_op
 from minrepro.engine.trials import Trials
 from minrepro.frameworks.base import Framework, ProgramGuess
-from minrepro.frameworks.families import by_suspicion, family_of, likeliest_culprit
+from minrepro.frameworks.families import by_suspicion, family_of, likeliest_culprit, with_other_options
 from minrepro.model.failure import Failure
 from minrepro.model.literals import Ref
 from minrepro.model.messages import headline
@@ -59,7 +59,10 @@ def _options_of(call: Call) -> list[str]:
 
 
 def _omitting(program: Program, site: Call, names: tuple[str, ...]) -> Program:
-    return program.with_calls(call.without(*names) if _is_same_site(call, site) else call for call in program.calls)
+    for index, call in enumerate(program.calls):
+        if _is_same_site(call, site):
+            program = with_other_options(program, index, call.without(*names))
+    return program
 
 
 class Programs(ProgramSubject):

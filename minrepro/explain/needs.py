@@ -8,6 +8,7 @@ from dataclasses import replace
 from minrepro.engine.oracle import Observation
 from minrepro.explain import earned
 from minrepro.explain.earned import Earned
+from minrepro.frameworks.families import with_other_options
 from minrepro.model.literals import Ref, leaves
 from minrepro.model.program import Program
 from minrepro.model.report import Note
@@ -62,9 +63,14 @@ def _boundary(parameters: SizeParameters, name: str) -> _Question:
         if seen.same or not seen.is_known:
             return None
         seen_above = {each: trial(program) for each, program in zip(larger, above) if program is not None}
-        spared = [f"{each} {other.words}" for each, other in seen_above.items() if other.is_known and not other.same]
-        limit = f", but not every larger one ({spared[0]})" if spared else ""
-        return earned.need(f"{name} ≥ {size} ({size - 1} {seen.words}){limit}", seen, *seen_above.values())
+        spared = [(each, other.words) for each, other in seen_above.items() if other.is_known and not other.same]
+        text = f"{name} ≥ {size} ({size - 1} {seen.words})"
+        if spared:
+            other_size, words = spared[0]
+            text = f"{name} of {size}, not {size - 1} (it {seen.words}) or {other_size} (it {words})"
+            if words == seen.words:
+                text = f"{name} of {size}, not {size - 1} or {other_size} (each {words})"
+        return earned.need(text, seen, *seen_above.values())
 
     return ask
 
@@ -142,7 +148,7 @@ def _about_arguments(program: Program) -> Iterator[_Question]:
     for index, call in enumerate(program.calls):
         for arg in call.args:
             if arg.optional and arg.name and isinstance(arg.value, str | bool | float):
-                variant = program.with_call(index, call.without(arg.name))
+                variant = with_other_options(program, index, call.without(arg.name))
                 yield _without(f"{arg.name}={arg.value!r}", "the default", variant)
 
 

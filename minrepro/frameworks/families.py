@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import pkgutil
@@ -10,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from minrepro.frameworks.binding import Binding
+from minrepro.frameworks.call_view import CallView, NoRule
 from minrepro.model.program import Call, Program
 from minrepro.ops import all_families
 
@@ -58,6 +60,19 @@ def binding_of(call: Call) -> Binding[Any] | None:
     framework = _framework_of(call)
     bindings = bindings_of(framework).values() if framework else ()
     return next((binding for binding in bindings if call.name in binding.targets), None)
+
+
+def with_other_options(program: Program, index: int, call: Call) -> Program:
+    """Return the program with `call` at that index, which differs from the one there in its options only.
+
+    An option such as `batch_first` says which axis is which. The axes move with it, so the op keeps its sizes.
+    """
+    changed, binding = program.with_call(index, call), binding_of(call)
+    before, after = CallView(program, index), CallView(changed, index)
+    with contextlib.suppress(NoRule):
+        if binding is not None and binding.slots(before) != binding.slots(after):
+            return binding.resized(after, binding.read(before)) or changed
+    return changed
 
 
 def _kernel_family(call: Call) -> str | None:

@@ -10,6 +10,8 @@ from minrepro.ops.base import OUTPUT, Axis, Dials, Op, field_dials
 CELLS = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # in the order of cuDNN's numbers
 GATES = {"rnn_relu": 1, "rnn_tanh": 1, "lstm": 4, "gru": 3}
 _SIZES = ("length", "batch", "input_size", "hidden_size", "layers")
+_LEAST_WORK_OF_A_STEP = 1 << 10
+_LEAST_WORK_OF_A_LAYER = 1 << 22
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,5 +66,13 @@ class Rnn(Op):
         return {**sizes, "input_elements": self.length * self.batch * self.input_size}
 
     @property
+    def elements(self) -> int:
+        """Each gate of each layer also keeps its value at every step."""
+        gates = self.layers * self.directions * GATES[self.cell]
+        return super().elements + gates * self.length * self.batch * self.hidden_size
+
+    @property
     def work(self) -> int:
-        return self.length * self.batch * self.input_size * self.hidden_size * self.layers
+        """Steps and layers run one after another, so each costs time and memory however small it is."""
+        step = max(self.batch * self.input_size * self.hidden_size, _LEAST_WORK_OF_A_STEP)
+        return self.layers * max(self.length * step, _LEAST_WORK_OF_A_LAYER)

@@ -45,10 +45,10 @@ def incident_lines(incident: Incident | None, with_values: bool = True) -> list[
 def kernel_lines(kernel: Kernel | None) -> list[str]:
     if kernel is None:
         return []
-    engine = kernel.engine and f"engine {kernel.engine}"
-    named = ", ".join(filter(None, (kernel.name, kernel.library and f"of {kernel.library}", engine)))
+    library = f", of {kernel.library}" if kernel.library else ""
     lines = (
-        f"Kernel: {named}" if kernel.name else engine and f"cuDNN's {engine}",
+        kernel.name and f"Kernel: {kernel.name}{library}",
+        kernel.engine and f"cuDNN's engine: {kernel.engine}",
         kernel.reason and f"cuDNN's own words: {kernel.reason}",
         kernel.sanitizer and f"compute-sanitizer: {kernel.sanitizer}",
     )

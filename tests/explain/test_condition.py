@@ -8,6 +8,7 @@ import pytest
 from minrepro.explain.condition.choices import side_choices
 from minrepro.explain.condition.documented import words_for
 from minrepro.explain.condition.infer import search, space_around
+from minrepro.explain.condition.points import changed
 from minrepro.frameworks import framework_named
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Call, Program, Region
@@ -146,3 +147,22 @@ def test_a_flag_that_is_off_reads_as_off_and_the_context_is_named():
         return [space.build(point).calls[0].get("training") is False for point in points]
 
     assert search(space, run, lambda: 1000)[0].text == "Under vmap, it fails when not training."
+
+
+def lstm(*shape, **options):
+    sizes = (Arg("input_size", shape[-1]), Arg("hidden_size", 128))
+    args = (Arg("input", Ref("x")), *sizes, *(Arg.option(name, value) for name, value in options.items()))
+    return Program({"x": Tensor(shape)}, (Call("torch.nn.LSTM", args),))
+
+
+def test_the_axes_move_with_a_flag_that_names_them():
+    call = lstm(2, 70000, 16, batch_first=True)
+    (flag,) = side_choices(call, [], {})
+    assert flag.apply(call, False).inputs["x"].shape == (70000, 2, 16)
+
+
+def test_a_long_sequence_is_not_tried_as_so_many_layers():
+    space = space_around(lstm(70000, 2, 16, num_layers=3), lstm(65536, 1, 1), framework_named("torch"))
+    smallest = {"length": 1, "batch": 1, "input_size": 1, "hidden_size": 1}
+    assert space.quantities(changed(space.start, **smallest, layers=8))
+    assert space.quantities(changed(space.start, **smallest, layers=65536)) is None

@@ -70,3 +70,17 @@ def test_a_function_that_xla_compiles_is_told_from_a_plain_one(threads, region, 
 
 def test_cudnn_logs_no_tensors_while_a_graph_is_captured():
     assert [frontend_log_level(program) for program in (one_call(), one_call(Region("cuda_graph")))] == ["1", "10"]
+
+
+@pytest.mark.parametrize(
+    ("fails", "words"),
+    [(lambda size: size >= 8, "≥ 8 (7 passes)"), (lambda size: size % 8 == 0, "of 8, not 7 or 9 (each passes)")],
+)
+def test_a_size_is_a_lower_bound_only_if_larger_ones_fail(threads, fails, words):
+    def trial(program):
+        same = fails(program.inputs["x"].elements)
+        return Observation(same=same, passed=not same, summary="")
+
+    call = one_call().with_inputs({"x": Tensor((8,))})
+    (need,) = find_needs(call, framework_named("tensorflow"), trial, threads)
+    assert need.statement.text.endswith(words)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from minrepro.frameworks.base import Framework
 from minrepro.frameworks.call_view import CallView, NoRule
-from minrepro.frameworks.families import binding_of, family_of, is_heavy
+from minrepro.frameworks.families import binding_of, family_of, is_heavy, with_other_options
 from minrepro.model.literals import Ref
 from minrepro.model.program import Arg, Program
 from minrepro.model.strides import channels_last_order, dense_strides
@@ -169,7 +169,7 @@ def _presence(arg: Arg) -> Choice:
         if wanted == given:
             return program
         changed = call.with_values(**{argument: wanted}) if isinstance(arg.value, bool) else call.without(argument)
-        return program.with_call(0, changed)
+        return with_other_options(program, 0, changed)
 
     return Choice(name, given, (given, left_out), apply, is_an_option=True)
 

@@ -182,6 +182,10 @@ def space_around(
     return CallSpace(call, parameters, parameters.sizes, choices, are_guessed=True)
 
 
+def _verdict(seen: Observation | None) -> bool | None:
+    return seen.same if seen is not None and (seen.same or seen.passed) else None
+
+
 class _Runs:
     """Runs calls that are like the user's."""
 
@@ -191,9 +195,23 @@ class _Runs:
         self._oracle = oracle
         self._departures = set(framework.departures(call))
         self.seen: list[Observation] = []
+        self._too_costly: list[tuple[int, int]] = []  # the elements and work of calls that ran out of memory or time
 
-    def fails(self, case: Program | None, device_bytes: int = 0) -> bool | None:
+    def fails(self, case: Program | None) -> bool | None:
         """Return whether a call fails the same way or passes, and None if it does neither."""
+        return _verdict(self._observe(case))
+
+    def fails_at(self, point: Point, space: CallSpace) -> bool | None:
+        """Return the same for a point. It is not run if one that costs no more has run out of memory or time."""
+        elements, work = space.cost_of(point)
+        if any(elements >= too_many and work >= too_much for too_many, too_much in self._too_costly):
+            return None
+        seen = self._observe(space.build(point), space.bytes_of(point) if self._call.on_gpu else 0)
+        if seen is not None and not seen.is_known:
+            self._too_costly.append((elements, work))
+        return _verdict(seen)
+
+    def _observe(self, case: Program | None, device_bytes: int = 0) -> Observation | None:
         # Outside its domain, a call may fail with the same words for another reason.
         if case is None or not self._departures.issuperset(self._framework.departures(case)):
             return None
@@ -206,7 +224,7 @@ class _Runs:
         if seen.passed and not oracle.symptom.could_show(case):
             return None
         self.seen.append(seen)
-        return seen.same if seen.same or seen.passed else None
+        return seen
 
     def side_choices_that_matter(self) -> list[Choice]:
         """Return those of which another value makes the user's call pass, each without the values that it refuses."""
@@ -253,7 +271,7 @@ def find_condition(
 
     def run(points: Sequence[Point], is_late: Callable[[], bool]) -> list[bool | None]:
         def fails(point: Point) -> bool | None:
-            return None if is_late() else runs.fails(space.build(point), space.bytes_of(point) if call.on_gpu else 0)
+            return None if is_late() else runs.fails_at(point, space)
 
         return trials.threads.map(fails, points, trials.runner.jobs)
 

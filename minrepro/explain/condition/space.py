@@ -143,10 +143,10 @@ class CallSpace:
 
     def _limits(self) -> tuple[float, int]:
         """Return the most elements and the most operations that a call may have."""
-        elements, work = self._size(self.start)
+        elements, work = self.cost_of(self.start)
         growth = _GROWTH_IF_LARGE if elements > _LARGE_ELEMENTS else _GROWTH
         if work > _LARGE_WORK:
-            _, reduced_work = self._size(self.reduced)
+            _, reduced_work = self.cost_of(self.reduced)
             most_work = max(_GROWTH * reduced_work, _MODERATE_WORK)
         else:
             most_work = _GROWTH * work
@@ -163,7 +163,7 @@ class CallSpace:
         program = self._parameters.build(sizes)
         return None if program is None else _numbers_of(program)
 
-    def _size(self, point: Point) -> tuple[int, int]:
+    def cost_of(self, point: Point) -> tuple[int, int]:
         """Return about how many elements a call touches, and how many operations it takes."""
         sizes = self._sizes(point)
         if self._parameters.cost is not None:
@@ -179,7 +179,7 @@ class CallSpace:
         moved = [(new, old) for (_, new), (_, old) in zip(point, self.start) if new != old]
         if len(moved) < 2 and all(type(new) is not int or new < int(old) for new, old in moved):
             return False
-        elements, work = self._size(point)
+        elements, work = self.cost_of(point)
         return elements > self._most_elements or work > self._most_work
 
     def _quantities(self, point: Point) -> Quantities | None:
@@ -202,7 +202,7 @@ class CallSpace:
 
     def bytes_of(self, point: Point) -> int:
         """Return about how much memory a call takes."""
-        elements, _ = self._size(point)
+        elements, _ = self.cost_of(point)
         dtype = str(dict(point).get("dtype", self._dtype))
         return self._passes * elements * Tensor((), dtype).item_bytes
 

@@ -165,9 +165,9 @@ class TorchWriter(Writer):
 
     def seed_lines(self) -> list[str]:
         program = self.program
-        is_random = self.has_random_inputs or any(
-            _draws(call) or (program.check and call.target in RNN_MODULES) for call in program.calls
-        )
+        is_compared = program.check is not None or self.draws_with_numpy
+        draws_weights = is_compared and any(call.target in RNN_MODULES for call in program.calls)
+        is_random = self.has_random_inputs or draws_weights or any(map(_draws, program.calls))
         return ["torch.manual_seed(0)"] if is_random or (program.check and program.check.of_gradient) else []
 
     def setting_lines(self) -> list[str]:
