@@ -14,9 +14,8 @@ from pathlib import Path
 
 import pytest
 
-from minrepro.engine.trials import OWN_FAULT
+from minrepro.engine.trials import COULD_NOT, OWN_FAULT
 from minrepro.explain.condition.infer import SKIP_VARIABLE
-from minrepro.explain.inquiries import COULD_NOT
 from minrepro.frameworks import framework_named
 from minrepro.model import archive
 from minrepro.model.recording import Recording

@@ -20,8 +20,9 @@ from minrepro.engine.deliver import RELIABLE, STEADY, Claim, Delivered, Wrapping
 from minrepro.engine.evidence import Evidence
 from minrepro.engine.find import Found
 from minrepro.engine.oracle import Oracle
+from minrepro.engine.trials import COULD_NOT
 from minrepro.model.budget import StopReason
-from minrepro.model.errors import Stopped
+from minrepro.model.errors import Stopped, UsageError
 from minrepro.model.report import PassCount
 from minrepro.reduce.reduction import Reduction
 from minrepro.trials.outcome import Isolation
@@ -134,7 +135,12 @@ class _Minimizer(Generic[T]):
         self._trials.progress.phase("reducing")
         improved(case)
         problem = Reduction(case, oracle.subject, oracle, self._trials.threads, self._trials.budget, improved)
-        problem.reduce(self._counts)
+        try:
+            problem.reduce(self._counts)
+        except (Stopped, UsageError, OSError):
+            raise
+        except Exception as error:  # what has been reached is still worth its verification
+            self._trials.progress.notice(f"{COULD_NOT} reduce any further: {type(error).__name__}: {error}")
         if oracle.subject.is_stale(problem.best):
             problem.refresh()
         return problem.history

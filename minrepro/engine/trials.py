@@ -15,6 +15,7 @@ from minrepro.model.threads import Threads
 from minrepro.trials.outcome import Hint, Isolation, Outcome, Runner
 
 OWN_FAULT = "A trial script was written wrongly, which is a bug in minrepro."
+COULD_NOT = "By a fault of its own, minrepro could not"
 FULL_RUN_S = 60.0  # an op that passes does all its work, where the one that failed may have done none
 _FIRST_TRIAL_S = 120.0
 _LONGEST_TRIAL_S = 5 * _FIRST_TRIAL_S

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 
 from minrepro.engine.deliver import Wrapping
+from minrepro.engine.trials import COULD_NOT
 from minrepro.explain.below.errata import block_engines
 from minrepro.explain.below.kernel import name_kernel
 from minrepro.explain.below.regression import write_test
@@ -20,7 +21,6 @@ from minrepro.model.errors import Stopped
 from minrepro.model.report import Note
 from minrepro.trials.outcome import Isolation
 
-COULD_NOT = "By a fault of its own, minrepro could not"
 _FEWEST_JOBS_TO_SHARE = 4
 Inquiries = Mapping[str, Callable[[Verified], Addition]]  # by their purpose
 

@@ -25,6 +25,7 @@ _OTHER_KERNELS = {
     "ctc": ("ctc_loss", "cudnn_ctc_loss", "miopen_ctc_loss", "ctc_loss_v2"),
 }
 _SUSPICION_OF_OTHERS = 50
+_RELABELS_AXES = ("reshape", "view", "squeeze", "unsqueeze", "expand", "expand_dims", "broadcast_in_dim")
 
 
 @functools.cache
@@ -98,11 +99,14 @@ def is_named_in(message: str, call: Call) -> bool:
 
 
 def by_suspicion(calls: Iterable[Call], message: str = "") -> list[Call]:
-    """Sort calls: those that the error names, then the heavy ones by family, and later ones before earlier."""
+    """Sort calls: those that the error names, the heavy ones by family, the rest, and last those that compute nothing.
+
+    Among equals, later ones come first.
+    """
 
     def suspicion(call: Call) -> tuple[bool, int]:
         if not is_heavy(call):
-            return is_named_in(message, call), 0
+            return is_named_in(message, call), -1 if call.name in _RELABELS_AXES else 0
         op_type = all_families().get(family_of(call))
         return is_named_in(message, call), op_type.suspicion if op_type else _SUSPICION_OF_OTHERS
 

@@ -16,6 +16,7 @@ from minrepro.model.program import FILLS_NEW_MEMORY, Arg, Call, Check, Program
 from minrepro.model.recording import Recording
 from minrepro.model.report import Avoidance, Cause, CauseKind, Incident, Note, Report
 from minrepro.model.tensor import Tensor, Values
+from minrepro.model.variant import Variant
 from minrepro.probe.non_finite import MADE_INFINITY, MADE_NAN, MADE_NAN_OF_INFINITY
 from minrepro.probe.protocol import ProbeOptions
 from minrepro.symptoms import in_source
@@ -146,6 +147,18 @@ class NonFinite(OwnCheck):
         for guess in guesses[:1]:
             if filled := framework.with_new_memory_filled(guess.program):
                 yield replace(guess, description=f"{guess.description}, with NaN in new memory", program=filled)
+
+    def variants(self, program: Program, framework: Framework) -> list[Variant]:
+        """Add float64. Where that cures the user's call, a candidate such as 0/0 is another failure."""
+        in_float64 = Variant(
+            name="in float64",
+            advice="compute this call in float64",
+            rewrite=framework.in_float64,
+            group="in float32",  # the cheaper cure is offered alone
+            is_same_call=False,
+        )
+        has_narrower_floats = any(tensor.is_float and tensor.dtype != "float64" for tensor in program.inputs.values())
+        return [*super().variants(program, framework), *([in_float64] if has_narrower_floats else [])]
 
     def own_explanation(
         self, first: Program, framework: Framework, run: Callable[[Program], Outcome]

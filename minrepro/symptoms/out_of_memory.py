@@ -73,4 +73,7 @@ class OutOfMemory(Raised):
         return report.with_cause(memory_account.cause_of(recording))
 
     def next_step(self, recording: Recording, has_rerun: bool) -> NextRun | str:
+        request, memory = request_in(self.failure.message), recording.scene.memory
+        if request is not None and memory is not None and request.bytes > memory.capacity:
+            return "Next, make that one result smaller, as with a smaller batch. To free other tensors cannot help."
         return "Next, free the largest of the tensors that are kept alive, or use a smaller batch."

@@ -153,3 +153,14 @@ def test_no_pass_hides_the_error_of_a_guess(threads):
         "all of it": reworded,
         "all of it, less what could not run": PASSES,
     }
+
+
+def test_a_fault_in_a_pass_costs_only_the_rest_of_the_reduction(threads):
+    def halve_and_break(problem):
+        problem.consider(problem.best // 2)
+        raise KeyError("a bug")
+
+    subject = Sizes()
+    subject.passes = (halve_and_break,)
+    result = minimized(oracle_on(lambda size, *_: size >= 7, threads, subject=subject))
+    assert (result.case, result.delivered.holds) == (10, True)

@@ -166,3 +166,9 @@ def test_a_long_sequence_is_not_tried_as_so_many_layers():
     smallest = {"length": 1, "batch": 1, "input_size": 1, "hidden_size": 1}
     assert space.quantities(changed(space.start, **smallest, layers=8))
     assert space.quantities(changed(space.start, **smallest, layers=65536)) is None
+
+
+def test_a_size_may_be_negative_in_the_users_call():
+    args = (Arg("input", Ref("x")), Arg("pad", (-24, 0)))
+    call = Program({"x": Tensor((200,))}, (Call("torch.nn.functional.pad", args),))
+    assert "input_shape[0] >= 100" in condition_of(lambda q: q["input_shape[0]"] >= 100, call).expression

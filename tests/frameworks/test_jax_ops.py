@@ -106,3 +106,15 @@ def test_a_scan_whose_carry_changes_its_type(reduce_op):
     source = "import jax, jax.numpy as jnp\njax.lax.scan(lambda c, x: (c + x, None), jnp.zeros(4, 'bfloat16'), jnp.ones((9, 4)))"
     reduced = reduce_op(source)
     assert "lax.scan(" in reduced.code and "must have equal types" in reduced.error
+
+
+def test_an_equation_with_a_dataclass_among_its_parameters_is_rebuilt(reduce_op):
+    if not hasattr(pytest.importorskip("jax").lax, "RaggedDotDimensionNumbers"):
+        pytest.skip("this release has no such parameter")
+    reduced = reduce_op("""
+        import jax, jax.numpy as jnp
+        n = 2**20
+        routed = jax.jit(lambda x, w, sizes: jax.lax.ragged_dot(x, w, sizes).sum())
+        print(routed(jnp.ones((n, 2)), jnp.ones((n, 2, 2)), jnp.ones(n, int)))
+    """)
+    assert "lax.RaggedDotDimensionNumbers(" in reduced.code and "RESOURCE_EXHAUSTED" in reduced.error

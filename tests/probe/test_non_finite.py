@@ -291,3 +291,10 @@ def test_the_script_differentiates_an_operator_of_the_users(reduce_op, source):
     skip_without("torch")
     reduced = reduce_op(f"import torch\n{source}", nan=True)
     assert reduced.error == "AssertionError: a gradient is not finite" and "** 0.7" in reduced.code
+
+
+def test_a_nan_that_float64_cures_does_not_shrink_to_one_that_it_does_not(tmp_path):
+    skip_without("torch")
+    source = "import torch\nw = torch.tensor([3.0, 1e-30, 2.0], requires_grad=True)\nw.pow(-2).sum().backward()"
+    done = run_source(tmp_path, source, "--nan")
+    assert "zeros" not in done.code and done.report["control"]["change"] == "in float64"

@@ -24,6 +24,7 @@ from minrepro.reduce.source.tree import Tree, code
         ("checkpoint(f, x, use_reentrant=True)", "without checkpoint", "f(x)"),
         ("checkpoint(f, use_reentrant=True)", "with use_reentrant=False in checkpoint", "checkpoint(f, use_reentrant=False)"),
         ("vmap(f, in_dims=(None, 1))(w, x)", "on one example, without vmap", "f(w, x[:, 0])"),
+        ("vmap(f)(*batch)", "on one example, without vmap", "(lambda *xs: f(*[x[0] for x in xs]))(*batch)"),
         ("with torch.autocast('cpu'): f(x)", "outside autocast", "f(x)"),
         ("x += f(x).relu_()", "with no operation in place", "x = x + f(x).relu_()"),
         ("f(x.half(), torch.bfloat16)", "in float32", "f(x.float(), torch.float32)"),

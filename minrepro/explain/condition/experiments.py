@@ -107,7 +107,7 @@ class Experiments:
     def _size(self, name: str, now: int) -> int:
         """Draw a size, with each order of magnitude as likely as any other."""
         floor = self._floors[name]
-        usual = max(int(self._start[name]), now // 2)
+        usual = max(int(self._start[name]), now // 2, 0)  # a padding may be negative
         exponent = self._random.uniform(0, math.log(_REACH * usual + _EXTRA_REACH))
         size = int(math.exp(exponent))
         if floor == 0:

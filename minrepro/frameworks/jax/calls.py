@@ -14,7 +14,7 @@ CONSTRAINT = "jax.lax.with_sharding_constraint"
 _AROUND_OPS = (
     SHARD_MAP,
     *(f"jax.{name}" for name in ("device_put", "make_mesh", "sharding.NamedSharding", "sharding.PartitionSpec")),
-    *(f"jax.lax.{name}" for name in ("scan", "while_loop", "with_sharding_constraint")),
+    *(f"jax.lax.{name}" for name in ("scan", "while_loop", "with_sharding_constraint", "RaggedDotDimensionNumbers")),
 )
 KERNELS = "jax.experimental.pallas.ops."  # before the modules of the Pallas kernels that come with JAX
 _NAMESPACES = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import inspect
@@ -125,6 +126,9 @@ class Encoder:
             return sorted(value)
         if isinstance(value, (jax.sharding.NamedSharding, jax.sharding.Mesh)) and (made := placement(value)):
             return made
+        if dataclasses.is_dataclass(value) and vars(jax.lax).get(type(value).__name__) is type(value):
+            fields = [self.value(getattr(value, field.name)) for field in dataclasses.fields(value)]
+            return _applied(f"jax.lax.{type(value).__name__}", *fields)
         if isinstance(value, core.Primitive):
             return {"opaque": "Primitive", "name": value.name}
         return {"opaque": type(value).__name__}

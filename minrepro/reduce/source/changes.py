@@ -48,7 +48,10 @@ class Change:
     def applied(self, source: str) -> str | None:
         tree = Tree(source)
         edit = self.edit(tree)
-        return completed(tree.edited(edit), frozenset(unbound_names(source))) if edit else None
+        try:
+            return completed(tree.edited(edit), frozenset(unbound_names(source))) if edit else None
+        except SyntaxError:  # the script spells something in a way that the change cannot take
+            return None
 
 
 def _calls(tree: Tree, name: str) -> list[ast.Call]:
@@ -117,7 +120,7 @@ def _first_example(tree: Tree, name: str) -> Edit:
         axes = [code(axis) for axis in getattr(given[0], "elts", ())] if given else []
         use = tree.parents[call]
         is_called_here = isinstance(use, ast.Call) and use.func is call
-        if isinstance(use, ast.Call) and is_called_here:
+        if isinstance(use, ast.Call) and is_called_here and not any(isinstance(arg, ast.Starred) for arg in use.args):
             items = map(_first_item, map(code, use.args), axes or ["0"] * len(use.args))
             edit[use] = f"({code(call.args[0])})({', '.join(items)})"
         else:
