@@ -8,7 +8,9 @@ import pytest
 from minrepro.reduce.source.changes import changes_for, one_less, switched
 from minrepro.reduce.source.derivatives import Linearity
 from minrepro.reduce.source.groups import as_group_of_one, relies_on_launcher
+from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules.deletions import drop_statements
+from minrepro.reduce.source.rules.inlining import spread_arguments
 from minrepro.reduce.source.stacks import library_functions
 from minrepro.reduce.source.subject import Source, SourceSubject
 from minrepro.reduce.source.text import canonical
@@ -108,3 +110,16 @@ def test_a_pass_goes_unless_it_is_a_whole_block(source, left):
     tree = Tree(canonical(source))
     [node] = [each for each in ast.walk(tree.module) if isinstance(each, ast.Pass)]
     assert [tree.edited(proposal.edit) for proposal in drop_statements(tree, node, seen=None)] == left
+
+
+@pytest.mark.parametrize(
+    ("rule", "kind", "source", "left"),
+    [
+        (drop_statements, ast.Assign, "def f(x):\n    x = g(x)\n    return x", "def f(x):\n    return x"),
+        (spread_arguments, ast.Starred, "f(w, *(x, y))", "f(w, x, y)"),
+    ],
+)
+def test_what_a_rule_leaves(rule, kind, source, left):
+    tree = Tree(canonical(source))
+    [node] = tree.find(kind)
+    assert [tree.edited(proposal.edit) for proposal in rule(tree, node, Seen())] == [canonical(left)]

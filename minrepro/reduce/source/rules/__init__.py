@@ -14,6 +14,7 @@ RULES: tuple[Rule, ...] = (
     inlining.inline_variables,
     inlining.inline_functions,
     inlining.as_lambda,
+    inlining.spread_arguments,
     signatures.drop_parameters,
     signatures.pass_inner_value,
     classes.flatten_classes,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from minrepro.reduce.source.observe import Seen
 from minrepro.reduce.source.rules.proposal import EVEN, LIKELY, REMOTE, SURE, UNLIKELY, Proposal
 from minrepro.reduce.source.text import is_import, names_defined
-from minrepro.reduce.source.tree import Tree, code, last_name, variables
+from minrepro.reduce.source.tree import Function, Tree, code, last_name, parameters, variables
 
 _LONG_LIST = 3
 _RUN = 8  # statements, in a block that is several times as long
@@ -21,6 +21,8 @@ def _with_dependents(tree: Tree, statement: ast.stmt) -> list[ast.stmt]:
     block = tree.block_of(statement)
     position = block.index(statement)
     lost = names_defined(statement).difference(*map(names_defined, block[:position]))
+    if isinstance(scope := tree.scope_of(statement), Function):
+        lost -= {parameter.arg for parameter in parameters(scope)}
     dropped = [statement]
     for later in block[position + 1 :]:
         if lost & variables(later, ast.Load):

@@ -95,6 +95,12 @@ def inline_functions(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal
     yield Proposal(edit, UNLIKELY if node.decorator_list else LIKELY)
 
 
+def spread_arguments(tree: Tree, node: ast.AST, seen: Seen) -> Iterator[Proposal]:
+    """Write `f(a, b)` for `f(*(a, b))`, so that each argument can go with its parameter."""
+    if isinstance(node, ast.Starred) and isinstance(node.value, ast.Tuple | ast.List):
+        yield Proposal({node: node.value.elts}, SURE)
+
+
 def _fits(tree: Tree, read: ast.AST, text: str) -> bool:
     statement = tree.statement_of(read)
     lines = code(statement).splitlines() if statement else []
