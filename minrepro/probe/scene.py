@@ -37,7 +37,8 @@ def _in_library(filename: str, line: int) -> str | None:
         folder = search_path_of(filename) if is_users(filename) else None
         return f"{os.path.relpath(filename, folder)}:{line}" if folder else None
     inside = filename.rpartition(f"-packages{os.sep}")[2]
-    return None if package in _BELOW_LIBRARIES else f"{inside}:{line}"
+    is_plumbing = os.path.basename(filename).startswith("traceback_util")  # it only raises the error again
+    return None if package in _BELOW_LIBRARIES or is_plumbing else f"{inside}:{line}"
 
 
 def _lines_beside(stack: Stack) -> SceneDescription:

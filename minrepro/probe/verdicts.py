@@ -11,6 +11,7 @@ norm on which its script asserts.
 from __future__ import annotations
 
 import math
+import time
 from collections import Counter
 from typing import Any, Callable, Hashable, Iterable, NamedTuple, Sequence
 
@@ -19,6 +20,7 @@ from .protocol import Difference
 
 # By the second, weights that started at zero no longer hide anything. Later ones see what training has changed.
 _CHECKED_RUNS = frozenset(4**power for power in range(16))
+_SPARE_SECONDS = 5.0  # for the runs between those, since a fault may need the values of one batch
 _MOST_SHAPES = 8
 MARGIN = 8
 _FLOOR = 0.01  # of the largest value in the graph's results, below which one that should be zero is only noise
@@ -202,16 +204,23 @@ class Schedule:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._runs: dict[Hashable, Counter[Hashable]] = {}
+        self._spare_seconds = _SPARE_SECONDS
+        self._spare_run_began: float | None = None
 
     def is_due(self, graph: Hashable, shapes: Hashable) -> bool:
         runs = self._runs.setdefault(graph, Counter())
         if shapes not in runs and len(runs) >= _MOST_SHAPES:
             return False
         runs[shapes] += 1
-        return runs[shapes] in _CHECKED_RUNS
+        is_checked = runs[shapes] in _CHECKED_RUNS
+        is_spare = not is_checked and self._spare_seconds > 0
+        self._spare_run_began = time.monotonic() if is_spare else None
+        return is_checked or is_spare
 
     def count(self, obstacle: str | None, name: str = "") -> None:
         """Count a run that has been compared, or note what has kept it from that."""
+        if self._spare_run_began is not None:
+            self._spare_seconds -= time.monotonic() - self._spare_run_began
         if obstacle is not None:
             graph = f"the compiled function {name}" if name else "a compiled graph"
             self._journal.note_unexamined(f"{graph} was not compared, since {obstacle}")

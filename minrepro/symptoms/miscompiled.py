@@ -59,7 +59,7 @@ class Miscompiled(OwnCheck):
         agreement = Note(
             f"Up to what rounding explains, compiled and uncompiled agreed in {counted(agreed, 'run')} of a graph."
         )
-        limit = "Only the runs 1, 4, 16 and so on are compared, so a fault that needs the values of another is missed."
+        limit = "After some seconds, only the runs 4, 16, 64 and so on are compared. A fault in another is missed."
         return (agreement, Note(f"{limit} If you see a NaN, use --nan.", "hint"))
 
     def guesses(self, recording: Recording, framework: Framework) -> Iterator[ProgramGuess]:

@@ -1,5 +1,7 @@
 """--slow, --compare eager and out of memory, beyond the fixture cases."""
 
+import re
+
 import pytest
 from helpers import FIXTURES, minrepro, needs_gpu, python, run_source, skip_without
 
@@ -36,7 +38,8 @@ def test_sound_compiled_models_are_no_failure_and_train_the_same(tmp_path):
     pytest.importorskip("torch")
     script = FIXTURES / "healthy/compiled_models.py"
     done = minrepro("run", *EAGER, script, "vae", "gpt", "experts", "convolutional", cwd=tmp_path)
-    assert done.report["verdict"] == "no-failure" and "agreed in 8 runs of a graph.\n" in done.stdout
+    assert done.report["verdict"] == "no-failure"
+    assert int(re.search(r"agreed in (\d+) runs of a graph", done.stdout)[1]) >= 8
     assert done.stdout.startswith(python(script, "vae", cwd=tmp_path).stdout)  # it draws random numbers in its graph
 
 

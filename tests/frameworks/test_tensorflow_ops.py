@@ -75,3 +75,12 @@ def test_a_keras_layer_that_fails_while_it_is_traced(reduce_op):
     """
     reduced = reduce_op(source)
     assert "tf.nn.conv" in reduced.code and reduced.size.elements <= 3
+
+
+@pytest.mark.slow
+def test_an_op_with_a_list_of_words_among_its_attributes(reduce_op):
+    source = """
+        import tensorflow as tf
+        tf.function(lambda x: x.to_tensor() * 2, jit_compile=True)(tf.ragged.constant([[1.0, 2.0], [3.0]]))
+    """
+    assert 'row_partition_types=["ROW_SPLITS"]' in reduce_op(source).code

@@ -1,6 +1,8 @@
 """--compare eager in JAX looks at the whole step, and says so where it cannot."""
 
+import itertools
 import textwrap
+from unittest.mock import Mock
 
 import pytest
 from helpers import recording_of, run_source, skip_without
@@ -57,9 +59,16 @@ def test_a_graph_that_cannot_be_run_again_makes_the_verdict_inconclusive(tmp_pat
     assert "step" in done.notes() and "calls back into Python" in done.notes()
 
 
-def test_a_graph_is_compared_again_as_training_goes_on():
-    schedule = Schedule(journal=None)
-    assert [run for run in range(1, 300) if schedule.is_due("graph", "shapes")] == [1, 4, 16, 64, 256]
+def test_every_run_is_compared_for_some_seconds_and_then_ever_fewer(monkeypatch):
+    clock = itertools.count()  # each comparison takes a second
+    monkeypatch.setattr("minrepro.probe.verdicts.time", Mock(monotonic=lambda: next(clock)))
+    schedule = Schedule(Mock(environment={}))
+    compared = []
+    for run in range(1, 300):
+        if schedule.is_due("graph", "shapes"):
+            schedule.count(None)
+            compared.append(run)
+    assert compared == [1, 2, 3, 4, 5, 6, 7, 16, 64, 256]
 
 
 def test_a_fault_behind_a_loop_is_recorded_without_it_and_on_its_result(tmp_path):

@@ -29,7 +29,7 @@ _SIDE_EFFECTS = re.compile(
     r"|Vocab|Placeholder|Remote|Timestamp|Assert|^(Stateless)?(If|While|Case|For)$"
     r"|^(Ref)?(Switch|Merge|Enter|Exit|NextIteration)$|^(NoOp|LoopCond|Const|ControlTrigger)$"
 )
-_TEXT_ATTRIBUTE = re.compile(r"padding|equation|method|direction|align|message|kernel_type|(\w+_)?(format|mode)")
+_TEXT_ATTRIBUTE = re.compile(r"padding|equation|method|direction|align|message|kernel_type|(\w+_)?(format|mode|types)")
 
 
 def is_numeric(tensor: Tensor) -> bool:

@@ -22,6 +22,8 @@ _BATCHED_RANKS = {"cross_entropy": 2, "nll_loss": 2, "instance_norm": 3}
 
 
 def _softmax(view: CallView) -> Iterator[Departure]:
+    if view.call.get("dim") is None:
+        yield Departure("it names no dim, which is deprecated", is_misuse=False)
     scores, axis = view.tensor("input") or view.tensor("self"), view.integer("dim")
     values = None if scores is None or not scores.elements else values_of(scores)
     if values is not None and -values.ndim <= axis < values.ndim and (values == -math.inf).all(axis).any():
