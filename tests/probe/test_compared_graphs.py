@@ -92,3 +92,21 @@ def test_a_fault_behind_a_loop_is_recorded_without_it_and_on_its_result(tmp_path
     assert not any(call.regions for call in calls)
     assert (calls[-1].name, calls[-1].location) == ("cbrt", "train.py:12")
     assert [0, 1e6, 2e6, 3e6] in [data.array.tolist() for data in recording.values.values()]
+
+
+def test_a_python_number_among_the_arguments_is_kept_with_the_arrays(tmp_path):
+    source = """
+        import jax, jax.numpy as jnp
+        from jax.extend.core import Primitive
+        from jax.interpreters import mlir
+        flip = Primitive("flip")
+        flip.def_impl(lambda x: x)
+        flip.def_abstract_eval(lambda x: x)
+        mlir.register_lowering(flip, mlir.lower_fun(lambda x: -x, multiple_results=False))
+        step = jax.jit(lambda x, turn: jnp.where(turn == 5, flip.bind(x), x))
+        for turn in range(8):
+            step(jnp.arange(4.0), turn)
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    recording = recording_of("--compare", "eager", "train.py", cwd=tmp_path)
+    assert 5 in [data.array.tolist() for data in recording.values.values()]

@@ -253,7 +253,7 @@ class Tracer:
 
     def _keep_values(self, serial: int, values: Sequence[Any], first: int = 0) -> None:
         for index, value in enumerate(values, first):
-            if describe_array(value) is not None:
+            if describe_array(value) is not None or isinstance(value, (int, float)):
                 array = np.asarray(value)
                 plain = array.astype(np.float32) if array.dtype.kind not in "biuc" and array.itemsize < 4 else array
                 self.journal.keep_values(f"{serial}.{index}", plain.dtype.name, plain.shape, plain.tobytes())
