@@ -21,7 +21,7 @@ from minrepro.reduce.program.tensors import retyped
 
 _MAX_STATEMENTS = 16
 _ALIGNMENT = 8
-_USUAL_DTYPES = ("float32", "int64", "int32", "bool")
+_USUAL_DTYPES = ("float32", "int64", "int32", "bool", "complex64")
 _REGION_WORDS = {
     "repeat": "a second step",
     "ddp": "DistributedDataParallel",

@@ -219,7 +219,7 @@ class Writer(abc.ABC):
         if (data := tensor.values.data) is None:
             return None
         if tensor.dtype in _UNSPOKEN_DTYPES and data.array.dtype != tensor.dtype:
-            data = Data(data.array.astype(tensor.dtype))
+            data = Data(data.array.real.astype(tensor.dtype))
         if data.array.size <= MAX_LITERAL_ELEMENTS and data.array.size:
             return list_text(data.array.tolist(), str(data.array.dtype))
         self.files[f"{name}.npy"] = data

@@ -172,3 +172,16 @@ def test_a_size_may_be_negative_in_the_users_call():
     args = (Arg("input", Ref("x")), Arg("pad", (-24, 0)))
     call = Program({"x": Tensor((200,))}, (Call("torch.nn.functional.pad", args),))
     assert "input_shape[0] >= 100" in condition_of(lambda q: q["input_shape[0]"] >= 100, call).expression
+
+
+def test_a_kernel_that_takes_only_aligned_sizes_is_not_said_to_fail_at_every_size():
+    def product(rows, inner, columns):
+        call = Call("torch.mm", (Arg("input", Ref("a")), Arg("mat2", Ref("b"))))
+        return Program({"a": Tensor((rows, inner)), "b": Tensor((inner, columns))}, (call,))
+
+    def run(points, _):
+        sizes = map(space.quantities, points)
+        return [True if q["inner"] % 16 else None if q["columns"] % 16 else False for q in sizes]
+
+    space = space_around(product(512, 136, 512), product(1, 1, 1), framework_named("torch"))
+    assert "inner % 16 != 0" in search(space, run, lambda: 1000)[0].expression

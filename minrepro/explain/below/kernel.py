@@ -56,7 +56,8 @@ def _longest_kernel(outcome: Outcome, of_gradient: bool) -> str | None:
         if not _ONLY_PREPARES.search(name):
             times[short_name(name)] += seconds
     of_libraries = [name for name in times if library_of(name) in ("cuDNN", "cuBLAS")]
-    return max(of_libraries or times, key=times.__getitem__, default=None)
+    longest = max(of_libraries or times, key=times.__getitem__, default=None)
+    return None if longest == "kernel" else longest  # a template of that name is told only by its arguments
 
 
 def _engine_of(name: str | None, logs: str, of_gradient: bool) -> str | None:

@@ -38,6 +38,7 @@ _SWAP_BELOW = 0.15
 _HALVE_BELOW = 0.25
 _MERGE_BELOW = 0.33
 _NUDGE_BELOW = 0.45
+_ALIGNMENTS = (16, 64)
 _NUDGES = (-1, 1, 1, 2, -2, 4, -4, 8, -8)
 
 # The share of the time that must be left for each kind of experiment.
@@ -219,9 +220,16 @@ class Experiments:
         }
         return len(ends) > len({words for words, _ in ends})
 
+    def _aligned(self, point: Point, step: int) -> Point:
+        """Return the point with each size rounded up to a multiple of `step`."""
+        sizes = {name: int(size) for name, size in point if name in self._floors}
+        return changed(point, **{name: _divided_up(size, step) * step for name, size in sizes.items()})
+
     def _explore(self, small: Point) -> None:
         """Run random neighbours of the calls that failed last, and of the user's."""
         self._swap(small)
+        if not self._have_sizes_mattered():  # a kernel may take aligned sizes only, which chance seldom draws
+            self._try(self._aligned(point, step) for point in (small, self._space.start) for step in _ALIGNMENTS)
         for done in range(_EXPLORING_ROUNDS):
             if self._share_left() < _SHARE_TO_EXPLORE or (
                 done >= _ROUNDS_WITHOUT_SIZES and not self._have_sizes_mattered()

@@ -23,6 +23,7 @@ _WRITES_OUT = re.compile(
     r"(^|[._])(p?print|log|logg(er|ing)|save|write|writer|dump|plt|plot|show|wandb|mlflow|tqdm|pbar|sleep|summary"
     r"|makedirs|mkdir|minrepro|destroy)([._(]|$)"
 )
+_LOGARITHM = re.compile(r"log_(?=\w*\.)")  # in the name of an object, as in `log_prob.backward()`
 _WORKS = re.compile(r"backward|step|grad|update|train|fit|eval|valid|apply|minimize|loss")
 _EARLIER_TURNS = 2
 
@@ -126,7 +127,7 @@ class Needs:
         """Return whether a call, or an assignment to a part of something, may change what the failure depends on."""
         name = first_name(subject)
         outline = re.sub(r"\(.*\)", "()", code(subject))
-        if isinstance(subject, ast.Call) and _WRITES_OUT.search(outline):
+        if isinstance(subject, ast.Call) and _WRITES_OUT.search(_LOGARITHM.sub("", outline)):
             return False
         if self._package_of(name) in _SETS_UP or name in self._code or outline.startswith("os.environ"):
             return True
