@@ -197,6 +197,9 @@ def _of_one_process(
             alone = first.with_calls([call])
     if event is None:
         return incident
+    is_forward_alone = reduced is not None and not reduced.ends_in_gradient and event.phase == "forward"
+    if is_forward_alone and event.finished:  # it had returned, and a later call has reported its error
+        incident = replace(incident, is_in_backward=False)
     if event.graph is not None:
         traced = alone or _traced_call(event, recording, framework)
         is_traced = traced is not None and recording.error_details.lineage

@@ -7,6 +7,7 @@ import pytest
 
 from minrepro.explain.condition.choices import side_choices
 from minrepro.explain.condition.documented import words_for
+from minrepro.explain.condition.formula import Evidence
 from minrepro.explain.condition.infer import search, space_around
 from minrepro.explain.condition.points import changed
 from minrepro.frameworks import framework_named
@@ -185,3 +186,10 @@ def test_a_kernel_that_takes_only_aligned_sizes_is_not_said_to_fail_at_every_siz
 
     space = space_around(product(512, 136, 512), product(1, 1, 1), framework_named("torch"))
     assert "inner % 16 != 0" in search(space, run, lambda: 1000)[0].expression
+
+
+def test_a_product_that_moved_with_one_size_only_is_not_named():
+    calls = [{"input_elements": 256 * size, "batch": size} for size in (1, 900, 65535, 65536, 70000)]
+    evidence = Evidence(calls, [call["batch"] >= 65536 for call in calls], derived=["input_elements"])
+    formulas = list(map(str, evidence.formulas()))
+    assert formulas[0] == "batch >= 65536" and "input_elements" not in " ".join(formulas)

@@ -1,12 +1,13 @@
 """What is said of the user's own run, and the lines that get around a failure."""
 
 import textwrap
+from dataclasses import replace
 
 import pytest
 from helpers import python, recording_of, run_source
 
 from minrepro.explain.incident import incident_of
-from minrepro.frameworks import framework_named
+from minrepro.frameworks import framework_named, replay
 from minrepro.report.summary import incident_lines
 
 
@@ -78,3 +79,13 @@ def test_no_lines_are_offered_that_only_avoid_a_first_derivative(tmp_path):
     """
     ways = run_source(tmp_path, source).report["workarounds"]
     assert ways and not any(way["code"] for way in ways)
+
+
+def test_a_forward_call_whose_error_surfaced_in_the_backward_pass_is_not_placed_there(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\nx = torch.ones(3, requires_grad=True)\ny = x.cos().sigmoid()\ny.mul_(2).sum().backward()"
+    )
+    recording = recording_of("train.py", cwd=tmp_path)
+    forward = replay.link([event for event in recording.events if event.call.name == "cos"], recording)
+    found = incident_of(recording, replace(recording.failure, op="cos"), framework_named("torch"), forward, forward)
+    assert found.call.startswith("torch.Tensor.cos(") and not found.is_in_backward

@@ -199,6 +199,11 @@ def _next_terms(terms: Sequence[tuple[Term, int]], left: int, is_last: bool) -> 
     return useful[:_BRANCHES]
 
 
+def _are_in_ratio(a: str, b: str, calls: Sequence[Quantities]) -> bool:
+    first = calls[0]
+    return all(int(call[a]) * int(first[b]) == int(call[b]) * int(first[a]) for call in calls)
+
+
 class Evidence:
     """Calls with their outcomes, and the terms that could be told about them. `derived` holds products of the rest."""
 
@@ -210,7 +215,9 @@ class Evidence:
         self._words = [name for name in varied if isinstance(calls[0][name], str | bool)]
         numbers = [name for name in varied if name not in self._words]
         self._plain = [name for name in numbers if name not in derived]
-        features: list[Feature] = [(name,) for name in numbers]
+        # A product that has only ever moved with one size tells no more than that size, and may mislead.
+        products = [name for name in numbers if not any(_are_in_ratio(name, size, calls) for size in self._plain)]
+        features: list[Feature] = [(name,) for name in numbers if name in self._plain or name in products]
         features += itertools.combinations(self._plain, 2)
         self._columns = {feature: [_value(feature, call) for call in calls] for feature in features}
         self._fixed = list(self._terms_without_bound())
