@@ -36,7 +36,10 @@ def last_passing(culprit: Event, recording: Recording) -> Event | None:
         for event in (*recording.earlier, *recording.events)
         if event.finished and (event.call.target, event.call.location, len(event.operands)) == line
     ]
-    before = (event for event in reversed(passed) if event.serial < culprit.serial)
+    end = culprit.serial
+    if recording.scene.library_line:  # the library makes many calls for that line, which has not returned in this step
+        end = max((event.serial for event in recording.events if event.call.sink and event.serial < end), default=0)
+    before = (event for event in reversed(passed) if event.serial < end)
     of_this_layer = (event for event in before if not _has_other_weights(event, culprit, recording))
     return min(of_this_layer, key=lambda event: _distance(event, culprit), default=None)
 

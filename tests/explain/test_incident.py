@@ -89,3 +89,17 @@ def test_a_forward_call_whose_error_surfaced_in_the_backward_pass_is_not_placed_
     forward = replay.link([event for event in recording.events if event.call.name == "cos"], recording)
     found = incident_of(recording, replace(recording.failure, op="cos"), framework_named("torch"), forward, forward)
     assert found.call.startswith("torch.Tensor.cos(") and not found.is_in_backward
+
+
+@pytest.mark.parametrize(("widths", "has_passed"), [([3], False), ([2, 3], True)])
+def test_a_line_that_calls_a_library_has_passed_only_in_an_earlier_step(tmp_path, widths, has_passed):
+    (library := tmp_path / "site-packages").mkdir()
+    (library / "losses.py").write_text("def loss(x, y):\n    return (x * x * y).sum()\n")
+    source = f"""
+        import sys, torch
+        sys.path.append("site-packages")
+        import losses
+        for width in {widths}:
+            losses.loss(torch.ones(2, requires_grad=True), torch.ones(width)).backward()
+    """
+    assert bool(incident(tmp_path, source).changed) == has_passed
