@@ -210,8 +210,6 @@ def _of_one_process(
         return replace(incident, origins=tuple(found) if is_shown else (f"it is a part of {whole}", *found))
     if alone is not None and event.node >= 0 and not event.replayable:  # a gradient op, from which the call was rebuilt
         return replace(incident, module=layer_of(event, recording)) if event.serial == recording.culprit else incident
-    if event.call.sink and event.call.location != incident.location:  # `backward()` is not what that line calls
-        return replace(incident, call=None)
     if event.replayable and (incident.call is None or len(event.operands) < _MANY_OPERANDS):
         shown = {str(index): str(operand.tensor) for index, operand in enumerate(event.operands)}
         incident = replace(incident, call=_call_text(event.call, shown, recording, framework))

@@ -38,7 +38,8 @@ def last_passing(culprit: Event, recording: Recording) -> Event | None:
     ]
     end = culprit.serial
     if recording.scene.library_line:  # the library makes many calls for that line, which has not returned in this step
-        end = max((event.serial for event in recording.events if event.call.sink and event.serial < end), default=0)
+        of_backward_passes = (event.serial for event in recording.events if event.phase == "backward")
+        end = max((serial for serial in of_backward_passes if serial < culprit.serial), default=0)
     before = (event for event in reversed(passed) if event.serial < end)
     of_this_layer = (event for event in before if not _has_other_weights(event, culprit, recording))
     return min(of_this_layer, key=lambda event: _distance(event, culprit), default=None)
