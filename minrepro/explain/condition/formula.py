@@ -216,8 +216,10 @@ class Evidence:
         numbers = [name for name in varied if name not in self._words]
         self._plain = [name for name in numbers if name not in derived]
         # A product that has only ever moved with one size tells no more than that size, and may mislead.
-        products = [name for name in numbers if not any(_are_in_ratio(name, size, calls) for size in self._plain)]
-        features: list[Feature] = [(name,) for name in numbers if name in self._plain or name in products]
+        echoes = {
+            name for name in numbers if name in derived for size in self._plain if _are_in_ratio(name, size, calls)
+        }
+        features: list[Feature] = [(name,) for name in numbers if name not in echoes]
         features += itertools.combinations(self._plain, 2)
         self._columns = {feature: [_value(feature, call) for call in calls] for feature in features}
         self._fixed = list(self._terms_without_bound())

@@ -55,6 +55,7 @@ class Comparison:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._schedule = Schedule(journal)
+        self._without_xla: set[bytes] = set()  # the names of functions that one look has told all about
 
     def _wrong(self, function: Any, inputs: Sequence[Any], values: Sequence[Any], nodes: list[Any]) -> Wrong | None:
         is_short = any(output["dtype"] in ("float16", "bfloat16") for node in nodes for output in node["outputs"])
@@ -78,9 +79,12 @@ class Comparison:
             )
 
     def before(self, serial: int, function: Any, inputs: Sequence[Any]) -> None:
+        if function.name in self._without_xla:
+            return
         if not self._schedule.is_due(function.name, tuple(str(i.shape) for i in inputs)):
             return
         if not is_compiled(function):
+            self._without_xla.add(function.name)
             if any(node.get("compiled") for node in describe_function(function)["nodes"]):
                 self._schedule.count("it stands inside a function without XLA")
             return
